@@ -1,0 +1,1 @@
+"""The papermill notebooks, installed as `fgnb.experiments`."""
