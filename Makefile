@@ -1,0 +1,35 @@
+# Every target sets up .venv by itself.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lab export check
+
+demo: .venv/.dev
+	"$(BIN)/fgnb" replicate nts-net
+
+# Two notebooks at a time, on one thread each: torch's threads slow to a crawl when they compete.
+test: .venv/.dev
+	OMP_NUM_THREADS=1 "$(BIN)/nbdev-test" --n-workers 2
+	"$(BIN)/pytest"
+
+lab: .venv/.lab
+	"$(BIN)/jupyter" lab nbs/index.ipynb
+
+export: .venv/.dev
+	"$(BIN)/nbdev-export"
+	"$(BIN)/ruff" format --quiet
+	"$(BIN)/nbdev-clean"
+
+check: .venv/.dev
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.PRECIOUS: .venv/.%
+.venv/.%: pyproject.toml | .venv/pyvenv.cfg
+	"$(BIN)/python" -m pip install --quiet --editable ".[$*]"
+	touch $@

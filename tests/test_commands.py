@@ -1,0 +1,137 @@
+"""The command line, papermill and the wheel, as users run them."""
+
+import csv
+import json
+import os
+import shutil
+import sys
+import zipfile
+
+import pytest
+from conftest import ROOT, TINY, TINY_FLAGS, program
+
+from fgnb.cli import main
+
+NOTEBOOK = ROOT / "nbs" / "experiments" / "replicate.ipynb"
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `fgnb` in this process, and gives what it printed and its error message, if any."""
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["fgnb", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return capsys.readouterr().out, stop.value.code
+
+    return run
+
+
+def assert_one_message(result, cause):
+    assert result.returncode != 0 and "Traceback" not in result.stderr, result.stderr
+    assert result.stderr.count("Error: ") == 1 and cause in result.stderr, result.stderr
+
+
+def test_help_imports_nothing_heavy():
+    result = program("fgnb", "--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "replicate" in result.stdout and "typer" in imported
+    assert not imported & {"torch", "pandas", "numpy", "papermill", "pydantic"}
+
+
+def test_train_evaluate_predict(command, birds, tmp_path):
+    printed, error = command("train", "nts-net", birds, "--out", "run", *TINY_FLAGS)
+    assert not error and "top1" in printed
+    record = json.loads((tmp_path / "run" / "run.json").read_text())
+    assert json.loads(command("evaluate", "run", birds, "--json")[0]) == record["metrics"]
+
+    shutil.copy(birds / "007" / "000.jpg", "=1+1.jpg")
+    photos = ["=1+1.jpg", birds / "007" / "000.jpg", birds / "<i>Grünfink" / "000.jpg"]
+    assert not command("predict", "run", *photos, "--out", "new/p.csv", "--draw", "drawn")[1]
+    rows = list(csv.DictReader((tmp_path / "new/p.csv").read_text("utf-8-sig").splitlines()))
+    assert list(rows[0]) == ["path", "label", "confidence"]
+    assert [row["path"] for row in rows] == ["'=1+1.jpg", *map(str, photos[1:])]
+    assert len(list((tmp_path / "drawn").glob("*.png"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["train", "nts-net", "nowhere"], "no folder 'nowhere'"),
+        (["train", "nts-net", "cub"], "data_scripts/cub.py"),
+        (["train", "ntsnet"], "Did you mean 'nts-net'"),
+        (["train", "baseline", "--set", "num_parts=2"], "Unknown setting 'num_parts'"),
+        (["train", "baseline", "--set", "out=x"], "Unknown setting 'out'"),
+        (["train", "baseline", "--set", "epochs"], "KEY=VALUE"),
+        (["evaluate", "nowhere"], "not a run folder"),
+        (["predict", "run", "a.jpg", "--out", "b.jpg"], ".csv"),
+    ],
+)
+def test_mistakes(command, tmp_path, words, cause):
+    printed, error = command(*words)
+    assert not printed and error.startswith("Error: ") and cause in error
+    assert not list(tmp_path.iterdir())
+
+
+def test_weights_that_cannot_be_had_stop_the_replication(tmp_path, birds):
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
+    result = program("fgnb", "replicate", "--data", birds, "--out", "runs", env=offline)
+    assert_one_message(result, "Cannot download or load the weights")
+    assert not (tmp_path / "runs").exists()
+
+
+def test_an_unknown_setting_stops_the_replication(tmp_path):
+    assert_one_message(program("fgnb", "replicate", "--set", "epocs=1"), "Did you mean 'epochs'")
+    result = program("papermill", NOTEBOOK, "out.ipynb", "-p", "epocs", 1)
+    assert result.returncode != 0 and "Did you mean 'epochs'" in result.stderr
+    assert not (tmp_path / "results").exists()
+
+
+def test_replicate_through_papermill(tmp_path):
+    parameters = {"paper": "nts-net", "data": "toy", "out": "runs", **TINY, "epochs": 2}
+    flags = [word for pair in parameters.items() for word in ("-p", *pair)]
+    result = program("papermill", NOTEBOOK, "out.ipynb", *flags, "--log-output")
+    assert result.returncode == 0, result.stderr
+    ours, plain = (
+        json.loads((tmp_path / "runs" / name / "run.json").read_text())
+        for name in ("nts-net", "nts-net-baseline")
+    )
+    assert plain["recipe"].items() < ours["recipe"].items() and plain["recipe"]["epochs"] == 2
+    page = (tmp_path / "runs" / "nts-net" / "report.html").read_text()
+    figures = [ours["metrics"]["top1"], plain["metrics"]["top1"], 87.5, 84.5]
+    for figure in [*figures, ours["metrics"]["other_photo_holds_head"]]:
+        assert f"<td>{figure:.1f}</td>" in page
+    assert "Not the paper's data" in page and "toy scores" in page
+    assert page.count("<img") == 4 and "<script" not in page and 'src="http' not in page
+
+
+def test_replicate_from_a_wheel_on_a_users_folder(tmp_path, birds):
+    source = tmp_path / "source"
+    for name in ("fgnb", "nbs"):
+        shutil.copytree(ROOT / name, source / name)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    built = program("python", "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", source)
+    assert built.returncode == 0, built.stderr
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        modules = {file.relative_to(ROOT).as_posix() for file in (ROOT / "fgnb").rglob("*.py")}
+        assert {*modules, "fgnb/experiments/report.ipynb"} <= set(wheel.namelist())
+        wheel.extractall("site")
+
+    installed = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    result = program("fgnb", "replicate", "--data", birds, *TINY_FLAGS, env=installed)
+    assert result.returncode == 0, result.stderr
+    (page,) = (tmp_path / "results" / "runs").glob("*/nts-net/report.html")
+    assert f"Report: {page}" in result.stdout and page.with_suffix(".ipynb").is_file()
+    assert "Not measured" in page.read_text() and "Warning" not in result.stderr
+    assert json.loads(page.with_name("run.json").read_text())["commit"] is None
+
+
+def test_bench_reports_ratios_of_its_own_timings(command):
+    printed, error = command("bench", "nts-net", *TINY_FLAGS, "--photos", 16, "--json")
+    result = json.loads(printed)
+    assert not error and [row["task"] for row in result["rows"]] == ["train", "predict"]
+    for row in result["rows"]:
+        assert row["over_plain"] == row["tuned"] / row["plain"]
+        assert row["over_yardstick"] == row["tuned"] / result["yardstick"][row["task"]]
