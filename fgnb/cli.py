@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ["app", "replicate", "train", "evaluate", "predict", "bench", "main"]
 
-# %% ../nbs/cli.ipynb #233b66ea
+# %% ../nbs/cli.ipynb #e5e1c5a0
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -100,7 +101,7 @@ def evaluate(
         _print_metrics(metrics)
 
 
-# %% ../nbs/cli.ipynb #b4216829
+# %% ../nbs/cli.ipynb #05992473
 @app.command()
 def predict(
     run: _Run,
@@ -150,6 +151,9 @@ def bench(
 
 def main() -> None:
     """The `fgnb` command."""
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        # Each step allocates its activations anew. Huge pages save most of the page faults.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         app()
     except (UserError, OSError) as error:

@@ -9,6 +9,7 @@ from conftest import TINY
 import fgnb
 from fgnb.engine.acceleration import Acceleration
 from fgnb.engine.method import Batch
+from fgnb.engine.prediction import folded
 from fgnb.engine.recipe import Runtime
 from fgnb.engine.trainer import Step
 from fgnb.papers.catalogue import METHODS
@@ -55,6 +56,21 @@ def test_tuned_steps_equal_plain_steps(paper, recipe):
     for factor in (1, 0.5, 0.1):
         torch.testing.assert_close(tuned(batch, factor), plain(batch, factor), rtol=1e-3, atol=1e-3)
     torch.testing.assert_close(tuned.method.weights(), plain.method.weights(), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("backbone", ["resnet10t", "test_efficientnet", "test_convnext"])
+@pytest.mark.parametrize("paper", METHODS)
+def test_folding_changes_no_prediction_and_leaves_the_model_alone(paper, backbone):
+    method, batch = make(paper, backbone=backbone, image_size=96)
+    for _ in range(3):
+        method.losses(batch)  # moves the running statistics
+    before = deepcopy(method.weights())
+    torch.testing.assert_close(
+        folded(method, bfloat16=False)(batch.images), method.eval()(batch.images), rtol=0, atol=1e-4
+    )
+    with Acceleration(CPU, bfloat16=True).autocast():
+        assert folded(method, bfloat16=True)(batch.images).logits.isfinite().all()
+    torch.testing.assert_close(method.weights(), before, rtol=0, atol=0)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -124,7 +140,7 @@ def test_crops_keep_their_own_statistics_but_share_the_weights():
 
 
 def test_the_navigator_finds_the_telling_part_of_toy_birds():
-    settings = {"image_size": 96, "anchor_scale": 1.5, "batch_size": 8, "epochs": 5}
+    settings = {"image_size": 96, "batch_size": 8, "epochs": 4}
     metrics = fgnb.train("nts-net", "toy", "run", "quick", **settings).metrics
     chance = max(metrics["random_anchor_holds_head"], metrics["other_photo_holds_head"])
     assert metrics["region1_holds_head"] > max(2.5 * chance, 40), metrics

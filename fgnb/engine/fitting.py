@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["Plan", "build", "training_photos", "fit"]
 
-# %% ../../nbs/engine/fitting.ipynb #3f4c2233
+# %% ../../nbs/engine/fitting.ipynb #f7748968
 import json
 import math
 import time
@@ -74,6 +74,9 @@ class Plan:
             acceleration=str(self.acceleration),
         )
 
+    def predictor(self, method: Method) -> Predictor:
+        return Predictor(method, self.records.classes, self.acceleration)
+
     def __str__(self) -> str:
         record, differences = self.record, self.recipe.differences(self.method.recipes["paper"])
         splits = ", ".join(f"{count:,} {split}" for split, count in record.data.splits.items())
@@ -112,7 +115,7 @@ def training_photos(plan: Plan) -> tuple[PhotoStore, torch.Tensor]:
     return photos, torch.tensor(training.targets(plan.records.classes))
 
 
-# %% ../../nbs/engine/fitting.ipynb #e2ef6a9f
+# %% ../../nbs/engine/fitting.ipynb #1948ad7b
 def _save_state(run: Run, step: Step, history: list[dict[str, float]]) -> None:
     run.save_tensors(
         "state", step.method.weights() | optimiser_state(step), history=json.dumps(history)
@@ -135,9 +138,9 @@ def _restore_state(run: Run, step: Step) -> list[dict[str, float]]:
 
 
 def _train(
-    plan: Plan, run: Run, predictor: Predictor, photos: PhotoStore, labels: torch.Tensor
+    plan: Plan, run: Run, method: Method, photos: PhotoStore, labels: torch.Tensor
 ) -> list[dict[str, float]]:
-    step = Step(predictor.method, plan.acceleration)
+    step = Step(method, plan.acceleration)
     history = _restore_state(run, step)
     epochs, steps, validation = plan.recipe.epochs, plan.steps_per_epoch, plan.records.part("val")
     with progress(plan.method.title, epochs * steps, "step", len(history) * steps) as bar:
@@ -147,7 +150,7 @@ def _train(
             losses = train_epoch(step, photos, labels, epoch, bar.update)
             history.append({"epoch": epoch, "seconds": time.perf_counter() - start, **losses})
             if validation:
-                history[-1]["val_top1"] = score(predictor, validation, "")[0]["top1"]
+                history[-1]["val_top1"] = score(plan.predictor(method), validation, "")[0]["top1"]
             latest = {key: history[-1][key] for key in ("loss", "val_top1") if key in history[-1]}
             bar.set_postfix(latest, refresh=False)
             _save_state(run, step, history)
@@ -155,14 +158,14 @@ def _train(
     return history
 
 
-# %% ../../nbs/engine/fitting.ipynb #45986ef5
+# %% ../../nbs/engine/fitting.ipynb #258ab1a4
 def fit(plan: Plan) -> Run:
     """Carry out a plan: afresh, from its last epoch, or not at all if it is finished."""
     say(str(plan))
     if (run := existing_run(plan.folder, plan.record)) and run.metrics:
         say(f"{plan.folder} holds this run, finished.")
         return run
-    predictor = Predictor(build(plan), plan.records.classes, plan.acceleration)
+    method = build(plan)
     read_all(plan.records.part("val").files + plan.records.part("test").files)
     photos, labels = training_photos(plan)
     with locked(plan.folder):
@@ -170,11 +173,11 @@ def fit(plan: Plan) -> Run:
         run = Run(plan.folder, plan.record.model_copy())
         run.save_record()
         run.save_table("photos", plan.records.table[["path", "label", "split", "digest"]])
-        history = _train(plan, run, predictor, photos, labels)
+        history = _train(plan, run, method, photos, labels)
         del photos
         run.save_history(history)
-        run.save_tensors("model", predictor.method.weights())
-        run.record.metrics, predictions = score(predictor, plan.records.scored())
+        run.save_tensors("model", method.weights())
+        run.record.metrics, predictions = score(plan.predictor(method), plan.records.scored())
         run.record.seconds = round(sum(epoch["seconds"] for epoch in history), 1)
         run.save_table("predictions", predictions)
         run.save_record()

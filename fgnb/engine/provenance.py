@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["commit", "versions"]
 
-# %% ../../nbs/engine/provenance.ipynb #3d1fe3e4
+# %% ../../nbs/engine/provenance.ipynb #3ec2e1bb
 import json
 import platform
 import shutil
@@ -23,8 +23,8 @@ def commit() -> str | None:
         def git(*words: str) -> str:
             return subprocess.run(["git", *words], cwd=root, capture_output=True, text=True).stdout
 
-        dirty = "-dirty" if git("status", "--porcelain", "fgnb") else ""
-        return git("rev-parse", "--short=12", "HEAD").strip() + dirty or None
+        head = git("rev-parse", "--short=12", "HEAD").strip()
+        return head + ("-dirty" if git("status", "--porcelain", "fgnb") else "") if head else None
     origin = json.loads(metadata.distribution("fgnb").read_text("direct_url.json") or "{}")
     return origin.get("vcs_info", {}).get("commit_id")
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["FRAME", "RATIOS", "LEVELS", "Level", "make_anchors", "overlaps", "nms"]
 
-# %% ../../nbs/ideas/anchors.ipynb #d193f7f1
+# %% ../../nbs/ideas/anchors.ipynb #32f141ac
 from typing import NamedTuple
 
 import torch
@@ -27,13 +27,13 @@ LEVELS = (
 )
 
 
-def make_anchors(scale: float = 1.0) -> Tensor:
-    """The `(1614, 4)` `xyxy` anchors in the 448-pixel frame, with sides `scale` times the paper's.
+def make_anchors(scale: float = 1.0, levels: int = 3) -> Tensor:
+    """The `(A, 4)` `xyxy` anchors of the first `levels` grids, `scale` times the paper's size.
 
-    They are neither rounded nor clipped to the frame.
+    They are in the 448-pixel frame, and neither rounded nor clipped to it.
     """
     boxes = []
-    for cells, stride, sides in LEVELS:
+    for cells, stride, sides in LEVELS[:levels]:
         steps = (torch.arange(cells, dtype=torch.float64) + 0.5) * stride
         centres = torch.cartesian_prod(steps, steps).flip(1)  # (x, y), row by row
         for side in sides:

@@ -39,7 +39,7 @@ def _create(name: str, pretrained: bool) -> nn.Module:
         ) from None
 
 
-# %% ../../nbs/ideas/backbones.ipynb #312a851b
+# %% ../../nbs/ideas/backbones.ipynb #3fe382ea
 class Backbone(nn.Module):
     """A timm network up to its last feature map, which has `channels` features."""
 
@@ -56,7 +56,7 @@ class Backbone(nn.Module):
 
     def normalise(self, images: Tensor) -> Tensor:
         """`(B, 3, H, W)` pixels in [0, 1], as the weights expect them."""
-        return (images - self.mean) / self.std
+        return (images - self.mean).div_(self.std)
 
     def forward(self, normalised: Tensor) -> Tensor:
         """The `(B, channels, h, w)` feature map."""

@@ -20,28 +20,31 @@ class Proposals(NamedTuple):
     scores: Tensor  # (B, M), with gradient
 
 
-# %% ../../nbs/ideas/navigator.ipynb #0a5d627f
+# %% ../../nbs/ideas/navigator.ipynb #de3516f6
 class Navigator(nn.Module):
-    """Proposes regions of a square image of `side` pixels from its map of `channels` features."""
+    """Proposes regions of a square image of `side` pixels from its map of `channels` features.
+
+    `scale` and `levels` choose the anchors, as in `make_anchors`.
+    """
 
     anchors: Tensor
     overlapping: Tensor
 
-    def __init__(self, channels: int, side: int, anchor_scale: float = 1.0) -> None:
+    def __init__(self, channels: int, side: int, scale: float = 1.0, levels: int = 3) -> None:
         super().__init__()
         self.down = nn.ModuleList(
             nn.Conv2d(inputs, 128, 3, stride, padding=1)
-            for inputs, stride in [(channels, 1), (128, 2), (128, 2)]
+            for inputs, stride in [(channels, 1), (128, 2), (128, 2)][:levels]
         )
         self.score = nn.ModuleList(
-            nn.Conv2d(128, len(level.sides) * len(RATIOS), 1) for level in LEVELS
+            nn.Conv2d(128, len(level.sides) * len(RATIOS), 1) for level in LEVELS[:levels]
         )
-        anchors = make_anchors(anchor_scale).floor()
+        anchors = make_anchors(scale, levels).floor()
         self.register_buffer("overlapping", overlaps(anchors), persistent=False)
         self.register_buffer("anchors", anchors * (side / FRAME), persistent=False)
 
     def score_anchors(self, features: Tensor) -> Tensor:
-        """`(B, 1614)` scores, in the anchors' order."""
+        """`(B, A)` scores, in the anchors' order."""
         grid = F.interpolate(features.detach(), size=LEVELS[0].cells, mode="bilinear")
         scores = []
         for down, score in zip(self.down, self.score, strict=True):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["PAPER", "FAST", "QUICK", "Baseline"]
 
-# %% ../../nbs/papers/baseline.ipynb #fc8f9da4
+# %% ../../nbs/papers/baseline.ipynb #30263310
 from torch import Tensor, nn
 
 from ..engine.method import Batch, Method, Prediction, Published
@@ -21,14 +21,14 @@ FAST = PAPER.changed(
         "label_smoothing": 0.1,
         "epochs": 30,
         "optimiser": "adamw",
-        "lr": 0.00015,
+        "lr": 0.0001,
         "head_lr_factor": 10,
         "weight_decay": 0.01,
         "schedule": "cosine",
         "warmup": 0.05,
     }
 )
-QUICK = FAST.changed({"backbone": "resnet18.tv_in1k", "image_size": 224, "epochs": 8})
+QUICK = FAST.changed({"backbone": "resnet18.tv_in1k", "image_size": 224, "epochs": 6})
 
 
 class Baseline(Method):

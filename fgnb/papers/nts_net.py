@@ -14,7 +14,7 @@ __all__ = [
     "NTSNet",
 ]
 
-# %% ../../nbs/papers/nts_net.ipynb #7829ee8c
+# %% ../../nbs/papers/nts_net.ipynb #84ac6726
 from copy import deepcopy
 from typing import Literal, NamedTuple, Self
 
@@ -42,7 +42,8 @@ class NTSRecipe(Recipe):
     ranking: Literal["pointwise", "pairwise", "listwise"] = "pairwise"
     crop_share: float = Field(0.5, ge=0.1, le=1)  # a crop's side, over `image_size`
     anchor_scale: float = Field(1.0, gt=0.1, le=3)
-    detail: int = Field(1, ge=1, le=4)  # crops are cut from a view this many times larger
+    anchor_levels: int = Field(3, ge=1, le=3)
+    detail: int = Field(1, ge=1, le=2)  # crops are cut from a view this many times larger
     crop_statistics: Literal["shared", "own"] = "shared"
     vote: Literal["scrutinizer", "all"] = "scrutinizer"
 
@@ -60,18 +61,19 @@ class NTSRecipe(Recipe):
         return self.image_size * self.detail
 
 
-# %% ../../nbs/papers/nts_net.ipynb #b2298c4b
+# %% ../../nbs/papers/nts_net.ipynb #c93efeb6
 PAPER = NTSRecipe()
 _OURS = {"crop_statistics": "own", "vote": "all"}
 FAST = PAPER.changed(baseline.FAST.model_dump() | _OURS)
 QUICK = PAPER.changed(
     baseline.QUICK.model_dump()
     | _OURS
-    | {"num_proposals": 4, "crop_share": 4 / 7, "anchor_scale": 2.5, "detail": 2}
+    | {"num_proposals": 3, "num_parts": 3, "crop_share": 5 / 7}
+    | {"anchor_scale": 2.8, "anchor_levels": 1, "detail": 2}
 )
 
 
-# %% ../../nbs/papers/nts_net.ipynb #0b1ba042
+# %% ../../nbs/papers/nts_net.ipynb #cdd86768
 class Look(NamedTuple):
     proposals: Proposals
     image_logits: Tensor  # (B, C)
@@ -106,7 +108,9 @@ class NTSNet(Method):
                 self.backbone, memo={id(p): p for p in self.backbone.parameters()}
             )
         channels = self.backbone.channels
-        self.navigator = Navigator(channels, recipe.view_side, recipe.anchor_scale)
+        self.navigator = Navigator(
+            channels, recipe.view_side, recipe.anchor_scale, recipe.anchor_levels
+        )
         self.navigator.requires_grad_(recipe.teacher)
         self.heads["image"] = nn.Linear(channels, num_classes)
         self.heads["concat"] = nn.Linear(channels * (recipe.num_parts + 1), num_classes)
@@ -126,8 +130,10 @@ class NTSNet(Method):
     def look(self, images: Tensor, propose: int, cut: int) -> Look:
         """Propose some regions, and look closely at the first `cut` of them."""
         normalised = self.backbone.normalise(images)
-        detail = self.recipe.detail
-        features = self.backbone(F.avg_pool2d(normalised, detail) if detail > 1 else normalised)
+        overview = normalised
+        if self.recipe.detail == 2:  # halving bilinearly takes the mean of each 2×2 block
+            overview = F.interpolate(normalised, size=self.recipe.image_size, mode="bilinear")
+        features = self.backbone(overview)
         proposals = self.navigator(features, keep=propose)
         whole, parts = self.pool(features), self._describe(normalised, proposals.boxes[:, :cut])
         joined = torch.cat([parts[:, : self.recipe.num_parts].flatten(1), whole], dim=1)
