@@ -13,7 +13,7 @@ test: .venv/.dev
 	OMP_NUM_THREADS=1 "$(BIN)/nbdev-test" --n-workers 2
 	"$(BIN)/pytest"
 
-lab: .venv/.lab
+lab: .venv/.dev .venv/.lab
 	"$(BIN)/jupyter" lab nbs/index.ipynb
 
 export: .venv/.dev

@@ -99,6 +99,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'fgnb.engine.fitting.Plan.__str__': ('engine/fitting.html#plan.__str__', 'fgnb/engine/fitting.py'),
                                      'fgnb.engine.fitting.Plan.acceleration': ( 'engine/fitting.html#plan.acceleration',
                                                                                 'fgnb/engine/fitting.py'),
+                                     'fgnb.engine.fitting.Plan.existing_run': ( 'engine/fitting.html#plan.existing_run',
+                                                                                'fgnb/engine/fitting.py'),
                                      'fgnb.engine.fitting.Plan.predictor': ('engine/fitting.html#plan.predictor', 'fgnb/engine/fitting.py'),
                                      'fgnb.engine.fitting.Plan.record': ('engine/fitting.html#plan.record', 'fgnb/engine/fitting.py'),
                                      'fgnb.engine.fitting.Plan.steps_per_epoch': ( 'engine/fitting.html#plan.steps_per_epoch',

@@ -98,16 +98,20 @@ def load(run: str | Path | Run, device: str = "auto", precision: str = "auto") -
     return Model(run, Predictor(method, run.record.classes, Acceleration.choose(runtime)))
 
 
-# %% ../nbs/api.ipynb #e6b71489
+# %% ../nbs/api.ipynb #288b6e29
 def evaluate(
     run: str | Path | Run, data: str | Path, device: str = "auto", precision: str = "auto"
 ) -> dict[str, float]:
     """Score a run on labelled photos. Rates are in per cent."""
     records, model = open_data(data), load(run, device, precision)
-    if "split" in records.table and records.scored():
-        return score(model.predictor, records.scored())[0]
-    known, table = model.run.table("photos"), with_digests(records).table
-    used = table["digest"].isin(known["digest"][known["split"] != model.run.record.data.scored_on])
+    if "split" in records.table:
+        records = records.scored() or records
+    record, known, table = model.run.record, model.run.table("photos"), with_digests(records).table
+    training = ["train", "val"] if record.recipe["val_share"] else ["train"]
+    seen = set(known["digest"][known["split"].isin(training)])
+    used = table["digest"].isin(
+        seen - set(known["digest"][known["split"] == record.data.scored_on])
+    )
     if used.all():
         raise UserError(f"The run has trained on every photo in {data}. None is left to score.")
     if used.any():

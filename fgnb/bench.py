@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["ROUNDS", "rates", "yardstick", "time_method", "benchmark", "summary"]
 
-# %% ../nbs/bench.ipynb #6b954cfa
+# %% ../nbs/bench.ipynb #bcfa45cd
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +22,7 @@ import torch.nn.functional as F
 from .engine.acceleration import Acceleration, choose_device
 from .engine.fitting import Plan, build, training_photos
 from .engine.prediction import Predictor
+from .engine.recipe import Runtime
 from .engine.trainer import Step, train_epoch
 from .papers.catalogue import METHODS
 from .planning import plan_run
@@ -68,7 +69,7 @@ def yardstick(device: torch.device) -> dict[str, float]:
     return {"batch": size, **rates({"train": train, "predict": predict}, size * steps, device)}
 
 
-# %% ../nbs/bench.ipynb #30f4c13c
+# %% ../nbs/bench.ipynb #9764c666
 def time_method(plan: Plan, count: int) -> list[dict[str, Any]]:
     """Rows for training and for prediction, on `count` of the plan's training photos."""
     device, training = plan.acceleration.device, plan.records.part("train")
@@ -98,17 +99,17 @@ def benchmark(
     photos: int | None = None,
 ) -> dict[str, Any]:
     """Time some methods, by default all. Weights are random, which changes no speed."""
-    settings = {"pretrained": False, **settings}
+    device = choose_device(Runtime().changed({"device": settings.get("device", "auto")}).device)
+    on_gpu = device.type == "cuda"
+    settings = {"pretrained": False, "compile": on_gpu, **settings}  # as in a long run
+    recipe = recipe or ("paper" if on_gpu else "quick")
     plans = [plan_run(paper, data, None, recipe, settings) for paper in papers or METHODS]
     first = plans[0]
-    device = choose_device(first.runtime.device)
-    if recipe is None and device.type == "cuda":
-        return benchmark(papers, data, "paper", settings, photos)
     say("Timing the yardstick")
     measure, rows = yardstick(device), []
     for plan in plans:
         say(f"Timing {plan.method.title}")
-        for row in time_method(plan, photos or (640 if device.type == "cuda" else 64)):
+        for row in time_method(plan, photos or (640 if on_gpu else 64)):
             row["over_plain"] = row["tuned"] / row["plain"]
             rows.append(row | {"over_yardstick": row["tuned"] / measure[row["task"]]})
     known = first.record.model_dump(include={"recipe_name", "seed", "device", "commit", "versions"})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["write_atomically", "to_csv"]
 
-# %% ../nbs/files.ipynb #31b85264
+# %% ../nbs/files.ipynb #0f8fcd03
 import os
 from pathlib import Path
 from uuid import uuid4
@@ -18,7 +18,9 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     partial = path.with_name(f".{uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(
+                content.encode(errors="backslashreplace") if isinstance(content, str) else content
+            )
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

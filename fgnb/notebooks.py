@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["execute", "injected"]
 
-# %% ../nbs/notebooks.ipynb #9486b6ab
+# %% ../nbs/notebooks.ipynb #76d07d01
 import logging
 import sys
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ from typing import Any
 
 import nbformat
 import papermill
+from nbclient.exceptions import DeadKernelError
 
 from .errors import UserError
 
@@ -30,8 +31,13 @@ def execute(name: str, parameters: Mapping[str, Any]) -> nbformat.NotebookNode:
             progress_bar=False,
             stdout_file=sys.stdout,
             stderr_file=sys.stderr,
-            extra_arguments=["--log-level=ERROR", "--HistoryManager.enabled=False"],
+            extra_arguments=["--log-level=CRITICAL", "--HistoryManager.enabled=False"],
         )
+    except DeadKernelError:
+        raise UserError(
+            "The notebook's process was stopped, by hand or for lack of memory. "
+            "Repeat the command to resume."
+        ) from None
     except papermill.PapermillExecutionError as error:
         if error.ename in ("UserError", "OSError", "PermissionError", "NotADirectoryError"):
             raise UserError(error.evalue) from None

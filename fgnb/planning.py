@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["plan_run", "plan_replication"]
 
-# %% ../nbs/planning.ipynb #b14a4d9f
+# %% ../nbs/planning.ipynb #f6d6002f
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +17,6 @@ from .data.sources import open_data
 from .engine.acceleration import choose_device
 from .engine.fitting import Plan
 from .engine.recipe import runtime_from
-from .engine.runs import existing_run
 from .errors import unknown
 from .papers.baseline import Baseline
 from .papers.catalogue import METHODS, find_method
@@ -47,7 +46,7 @@ def plan_run(
     return Plan(method, name, recipe, runtime, records, Path(out).expanduser())
 
 
-# %% ../nbs/planning.ipynb #ccf4351b
+# %% ../nbs/planning.ipynb #7258e8bc
 def plan_replication(
     papers: Sequence[str],
     data: str | Path,
@@ -64,6 +63,6 @@ def plan_replication(
             folder = plan.folder.with_name(f"{paper}-baseline")
             group.append(replace(plan, method=Baseline, recipe=plan.recipe.shared(), folder=folder))
         for member in group:
-            existing_run(member.folder, member.record)
+            member.existing_run()  # refuses a folder that holds something else
         groups.append(group)
     return groups

@@ -120,6 +120,12 @@ def test_a_made_split_is_stratified_and_keeps_copies_together(seed):
     assert not hold_out(table, 0.25, "test", seed + 1).equals(split)
 
 
+def test_copies_across_a_users_own_split_are_counted(tmp_path):
+    make_tree(tmp_path, "train/a/1.jpg", "train/b/1.jpg", "test/a/1.jpg")
+    shutil.copy("train/a/1.jpg", "test/a/2.jpg")
+    assert "1 scored photos have a copy" in for_training(open_data(tmp_path)).about
+
+
 def test_validation_photos_come_from_the_training_split(birds):
     plain, tuning = (for_training(open_data(birds), share) for share in (0, 0.25))
     assert plain.part("test").files == tuning.part("test").files

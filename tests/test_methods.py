@@ -140,8 +140,8 @@ def test_crops_keep_their_own_statistics_but_share_the_weights():
 
 
 def test_the_navigator_finds_the_telling_part_of_toy_birds():
-    settings = {"image_size": 96, "batch_size": 8, "epochs": 4}
-    metrics = fgnb.train("nts-net", "toy", "run", "quick", **settings).metrics
+    settings = {"image_size": 160, "crop_share": 0.3, "detail": 1, "batch_size": 8, "lr": 3e-4}
+    metrics = fgnb.train("nts-net", "toy", "run", "quick", epochs=4, **settings).metrics
     chance = max(metrics["random_anchor_holds_head"], metrics["other_photo_holds_head"])
-    assert metrics["region1_holds_head"] > max(2.5 * chance, 40), metrics
-    assert metrics["top1"] > 60, metrics
+    assert metrics["region1_holds_head"] > max(3 * chance, 60), metrics
+    assert metrics["top1"] > 80, metrics

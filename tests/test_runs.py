@@ -147,12 +147,14 @@ def test_a_run_of_a_newer_format_is_refused(tmp_path):
         fgnb.load(tmp_path)
 
 
-def test_evaluation_never_scores_training_photos_of_a_plain_folder(trained, birds, tmp_path):
+def test_evaluation_never_scores_training_photos(trained, birds, tmp_path):
     assert fgnb.evaluate(trained, birds) == trained.metrics
     grown = shutil.copytree(birds, tmp_path / "grown")
     for file in toy().part("test").files[:5]:
         shutil.copy(file, grown / "007" / f"new-{file.name}")
     assert fgnb.evaluate(trained, grown)["photos"] == trained.metrics["photos"] + 5
+    shutil.copytree(birds, tmp_path / "resplit" / "test")
+    assert fgnb.evaluate(trained, "resplit") == trained.metrics
     with pytest.raises(UserError, match="no training photo"):
         fgnb.evaluate(trained, "toy")
 

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ["TEST_SHARE", "Records", "with_digests", "fingerprint", "hold_out", "for_training"]
 
-# %% ../../nbs/data/records.ipynb #48f85612
+# %% ../../nbs/data/records.ipynb #19f39020
 import hashlib
+import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -54,7 +55,7 @@ class Records:
         return [position[label] for label in self.table["label"]]
 
 
-# %% ../../nbs/data/records.ipynb #2be9807f
+# %% ../../nbs/data/records.ipynb #6067cc8b
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
@@ -71,7 +72,7 @@ def with_digests(records: Records) -> Records:
 
 def fingerprint(records: Records) -> str:
     """Changes with any photo, label or split, but not when the folder moves."""
-    return _digest(records.table[["digest", "label", "split"]].to_json(orient="values").encode())
+    return _digest(json.dumps(records.table[["digest", "label", "split"]].values.tolist()).encode())
 
 
 # %% ../../nbs/data/records.ipynb #866b1cf7
@@ -85,7 +86,7 @@ def hold_out(table: pd.DataFrame, share: float, split: str, seed: int = 0) -> pd
     return table.assign(split=table["split"].mask(training & table["digest"].isin(held), split))
 
 
-# %% ../../nbs/data/records.ipynb #1f1c282b
+# %% ../../nbs/data/records.ipynb #4d22a3ff
 def for_training(records: Records, val_share: float = 0) -> Records:
     """Records with digests, two classes or more, a training split and a split to score on."""
     if "split" not in records.table:
@@ -105,4 +106,9 @@ def for_training(records: Records, val_share: float = 0) -> Records:
     records = replace(records, table=table)
     if not records.scored():
         raise UserError(f"{records.root} has one photo of each class: none is left to test on.")
+    if copies := records.scored().table["digest"].isin(records.part("train").table["digest"]).sum():
+        note = (
+            f"In the data's own split, {copies} scored photos have a copy among those for training."
+        )
+        records = replace(records, about=f"{records.about} {note}".strip())
     return records

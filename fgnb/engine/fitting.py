@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["Plan", "build", "training_photos", "fit"]
 
-# %% ../../nbs/engine/fitting.ipynb #f7748968
+# %% ../../nbs/engine/fitting.ipynb #a22390f3
 import json
 import math
 import time
@@ -74,6 +74,9 @@ class Plan:
             acceleration=str(self.acceleration),
         )
 
+    def existing_run(self) -> Run | None:
+        return existing_run(self.folder, self.record, type(self.recipe)().model_dump())
+
     def predictor(self, method: Method) -> Predictor:
         return Predictor(method, self.records.classes, self.acceleration)
 
@@ -82,6 +85,7 @@ class Plan:
         splits = ", ".join(f"{count:,} {split}" for split, count in record.data.splits.items())
         lines = [
             f"{self.method.title} on {record.data.name}: {len(record.classes)} classes, {splits}",
+            *([record.data.about] if record.data.about else []),
             f"Device: {record.device} ({record.acceleration})",
             f"Recipe: {self.recipe_name}" + (", unlike `paper` in:" if differences else ""),
             *(f"  {key} = {shown(a)} (paper: {shown(b)})" for key, (a, b) in differences.items()),
@@ -158,18 +162,18 @@ def _train(
     return history
 
 
-# %% ../../nbs/engine/fitting.ipynb #258ab1a4
+# %% ../../nbs/engine/fitting.ipynb #910b5a8f
 def fit(plan: Plan) -> Run:
     """Carry out a plan: afresh, from its last epoch, or not at all if it is finished."""
     say(str(plan))
-    if (run := existing_run(plan.folder, plan.record)) and run.metrics:
+    if (run := plan.existing_run()) and run.metrics:
         say(f"{plan.folder} holds this run, finished.")
         return run
     method = build(plan)
     read_all(plan.records.part("val").files + plan.records.part("test").files)
     photos, labels = training_photos(plan)
     with locked(plan.folder):
-        existing_run(plan.folder, plan.record)  # another process may have come meanwhile
+        plan.existing_run()  # another process may have come meanwhile
         run = Run(plan.folder, plan.record.model_copy())
         run.save_record()
         run.save_table("photos", plan.records.table[["path", "label", "split", "digest"]])

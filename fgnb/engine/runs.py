@@ -55,7 +55,7 @@ class RunRecord(BaseModel):
     metrics: dict[str, int | float] = {}  # empty until the run has finished
 
 
-# %% ../../nbs/engine/runs.ipynb #63058bf7
+# %% ../../nbs/engine/runs.ipynb #9dee9d89
 @contextmanager
 def reading(file: Path) -> Iterator[Path]:
     """Turns a failure to read or use one of a run's files into a message that names it."""
@@ -105,7 +105,7 @@ class Run:
         write_atomically(self.folder / "history.csv", to_csv(pd.DataFrame(rows).round(6)))
 
     def save_table(self, name: str, table: pd.DataFrame) -> None:
-        write_atomically(self.folder / f"{name}.json", table.to_json(orient="records"))
+        write_atomically(self.folder / f"{name}.json", json.dumps(table.to_dict("records")))
 
     def table(self, name: str) -> pd.DataFrame:
         """`photos`, the data as it was split, or `predictions`, for the photos that were scored."""
@@ -118,9 +118,12 @@ class Run:
         write_atomically(self.folder / f"{name}.safetensors", content)
 
 
-# %% ../../nbs/engine/runs.ipynb #7920cf58
-def existing_run(folder: Path, wanted: RunRecord) -> Run | None:
-    """The run `wanted`, if `folder` holds it; None if `folder` is free; otherwise an error."""
+# %% ../../nbs/engine/runs.ipynb #b3687709
+def existing_run(folder: Path, wanted: RunRecord, defaults: dict[str, Any]) -> Run | None:
+    """The run `wanted`, if `folder` holds it; None if `folder` is free; otherwise an error.
+
+    `defaults` stand for any setting that is newer than the saved run.
+    """
     advice = "Choose another folder, or delete that one."
     if not (folder / "run.json").exists():
         if folder.is_file() or not all(is_litter(entry.name) for entry in folder.glob("*")):
@@ -132,7 +135,7 @@ def existing_run(folder: Path, wanted: RunRecord) -> Run | None:
         raise UserError(f"{folder} holds a run of {saved.paper}. {advice}")
     if saved.data.fingerprint != wanted.data.fingerprint:
         raise UserError(f"{folder} holds a run on other photos, labels or splits. {advice}")
-    others = [f"{k}={v}" for k, v in saved.recipe.items() if wanted.recipe.get(k) != v]
+    others = [f"{k}={v}" for k, v in (defaults | saved.recipe).items() if wanted.recipe.get(k) != v]
     if others:
         raise UserError(f"{folder} holds a run with {', '.join(others)}. {advice}")
     return run

@@ -12,7 +12,7 @@ __all__ = [
     "restore_optimiser",
 ]
 
-# %% ../../nbs/engine/trainer.ipynb #1585a7ec
+# %% ../../nbs/engine/trainer.ipynb #ebd2ccc3
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -35,11 +35,15 @@ def make_optimiser(method: Method, acceleration: Acceleration) -> torch.optim.Op
     """The recipe's optimiser, with one rate for the heads and one for the rest."""
     recipe, heads = method.recipe, list(method.heads.parameters())
     body = [p for p in method.parameters() if all(p is not head for head in heads)]
+    device = acceleration.device if acceleration.graphed else "cpu"
     groups = [
-        {"params": parameters, "lr": torch.tensor(recipe.lr * factor, device=acceleration.device)}
+        {"params": parameters, "lr": torch.tensor(recipe.lr * factor, device=device)}
         for parameters, factor in [(body, 1), (heads, recipe.head_lr_factor)]
     ]
-    shared: dict[str, Any] = {"weight_decay": recipe.weight_decay, "fused": acceleration.tuned}
+    shared: dict[str, Any] = {
+        "weight_decay": recipe.weight_decay,
+        "fused": acceleration.tuned or None,
+    }
     if recipe.optimiser == "sgd":
         return torch.optim.SGD(groups, momentum=recipe.momentum, **shared)
     betas = (recipe.momentum, 0.999)
