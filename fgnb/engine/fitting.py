@@ -162,13 +162,14 @@ def _train(
     return history
 
 
-# %% ../../nbs/engine/fitting.ipynb #910b5a8f
+# %% ../../nbs/engine/fitting.ipynb #8e9a6f52
 def fit(plan: Plan) -> Run:
     """Carry out a plan: afresh, from its last epoch, or not at all if it is finished."""
     say(str(plan))
     if (run := plan.existing_run()) and run.metrics:
         say(f"{plan.folder} holds this run, finished.")
         return run
+    say(f"Loading {plan.record.weights}" if plan.record.weights else "Starting from random weights")
     method = build(plan)
     read_all(plan.records.part("val").files + plan.records.part("test").files)
     photos, labels = training_photos(plan)

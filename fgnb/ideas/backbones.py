@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ["Backbone"]
 
-# %% ../../nbs/ideas/backbones.ipynb #c92b89d1
+# %% ../../nbs/ideas/backbones.ipynb #2529cf0c
+import logging
+
 import timm
 import torch
 from torch import Tensor, nn
@@ -27,6 +29,8 @@ def _check_name(name: str, pretrained: bool) -> None:
 
 def _create(name: str, pretrained: bool) -> nn.Module:
     _check_name(name, pretrained)
+    hub = logging.getLogger("huggingface_hub.utils._http")
+    was_disabled, hub.disabled = hub.disabled, True  # twenty lines of retries would bury the error
     try:
         return timm.create_model(name, pretrained, features_only=True, out_indices=(-1,))
     except Exception as error:  # the hub, the network and the disk each have their own kinds
@@ -37,6 +41,8 @@ def _create(name: str, pretrained: bool) -> nn.Module:
             f"Cannot download or load the weights '{name}': {reason}\nCheck that huggingface.co "
             "can be reached, or set pretrained=false to train from random weights."
         ) from None
+    finally:
+        hub.disabled = was_disabled
 
 
 # %% ../../nbs/ideas/backbones.ipynb #3fe382ea
