@@ -14,7 +14,7 @@ test: .venv/.dev
 	"$(BIN)/pytest"
 
 lab: .venv/.dev .venv/.lab
-	"$(BIN)/jupyter" lab nbs/index.ipynb
+	"$(BIN)/jupyter" lab --allow-root nbs/index.ipynb
 
 export: .venv/.dev
 	"$(BIN)/nbdev-export"
@@ -29,7 +29,8 @@ check: .venv/.dev
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 
+# Installs an extra, and again whenever pyproject.toml's content changes.
 .PRECIOUS: .venv/.%
 .venv/.%: pyproject.toml | .venv/pyvenv.cfg
-	"$(BIN)/python" -m pip install --quiet --editable ".[$*]"
-	touch $@
+	cmp -s $< $@ || "$(BIN)/python" -m pip install --quiet --editable ".[$*]"
+	cp $< $@

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ["Plan", "build", "training_photos", "fit"]
 
-# %% ../../nbs/engine/fitting.ipynb #a22390f3
+# %% ../../nbs/engine/fitting.ipynb #5cebe484
+import gc
 import json
 import math
 import time
@@ -162,7 +163,7 @@ def _train(
     return history
 
 
-# %% ../../nbs/engine/fitting.ipynb #8e9a6f52
+# %% ../../nbs/engine/fitting.ipynb #ecf787f5
 def fit(plan: Plan) -> Run:
     """Carry out a plan: afresh, from its last epoch, or not at all if it is finished."""
     say(str(plan))
@@ -180,6 +181,7 @@ def fit(plan: Plan) -> Run:
         run.save_table("photos", plan.records.table[["path", "label", "split", "digest"]])
         history = _train(plan, run, method, photos, labels)
         del photos
+        gc.collect()  # the step refers to itself, and holds the optimiser and a graph's memory
         run.save_history(history)
         run.save_tensors("model", method.weights())
         run.record.metrics, predictions = score(plan.predictor(method), plan.records.scored())
