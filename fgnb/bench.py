@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["ROUNDS", "rates", "yardstick", "time_method", "benchmark", "summary"]
 
-# %% ../nbs/bench.ipynb #bcfa45cd
+# %% ../nbs/bench.ipynb #0822a62b
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from .engine.acceleration import Acceleration, choose_device
 from .engine.fitting import Plan, build, training_photos
 from .engine.prediction import Predictor
-from .engine.recipe import Runtime
+from .engine.recipe import runtime_from
 from .engine.trainer import Step, train_epoch
 from .papers.catalogue import METHODS
 from .planning import plan_run
@@ -69,7 +69,7 @@ def yardstick(device: torch.device) -> dict[str, float]:
     return {"batch": size, **rates({"train": train, "predict": predict}, size * steps, device)}
 
 
-# %% ../nbs/bench.ipynb #9764c666
+# %% ../nbs/bench.ipynb #bb1e0e11
 def time_method(plan: Plan, count: int) -> list[dict[str, Any]]:
     """Rows for training and for prediction, on `count` of the plan's training photos."""
     device, training = plan.acceleration.device, plan.records.part("train")
@@ -99,7 +99,7 @@ def benchmark(
     photos: int | None = None,
 ) -> dict[str, Any]:
     """Time some methods, by default all. Weights are random, which changes no speed."""
-    device = choose_device(Runtime().changed({"device": settings.get("device", "auto")}).device)
+    device = choose_device(runtime_from({"device": settings.get("device", "auto")}).device)
     on_gpu = device.type == "cuda"
     settings = {"pretrained": False, "compile": on_gpu, **settings}  # as in a long run
     recipe = recipe or ("paper" if on_gpu else "quick")
