@@ -42,7 +42,7 @@ def train(
     return fit(plan_run(paper, data, out, recipe, settings))
 
 
-# %% ../nbs/api.ipynb #afd49fee
+# %% ../nbs/api.ipynb #09b2a1a7
 def _files(photos: str | Path | Iterable[str | Path]) -> list[Path]:
     files = []
     for name in [photos] if isinstance(photos, str | Path) else photos:
@@ -56,9 +56,10 @@ def _files(photos: str | Path | Iterable[str | Path]) -> list[Path]:
 
 
 def draw_prediction(row: Any) -> Figure:
-    """The picture for one row of `Model.predict`."""
+    """The picture for one row of `Model.explanations`."""
     photo = read_photo(row.path, at_least=600)
-    return explanation(photo, row.regions, f"{row.label} ({row.confidence:.0%})")
+    title = f"{row.label} ({row.confidence:.0%})"
+    return explanation(photo, row.regions, title, getattr(row, "heat", None))
 
 
 class Model:
@@ -72,15 +73,23 @@ class Model:
 
         Confidence is from 0 to 1. Regions are `xyxy` boxes in the photo's pixels, best first.
         """
+        return self._table(photos, explain=False)[["path", "label", "confidence", "regions"]]
+
+    def explanations(self, photos: str | Path | Iterable[str | Path]) -> pd.DataFrame:
+        """The answers of `predict` with all that lies behind them, such as P2P-Net's parts."""
+        return self._table(photos, explain=True)
+
+    def _table(self, photos: str | Path | Iterable[str | Path], explain: bool) -> pd.DataFrame:
         files = _files(photos)
-        table = self.predictor(files).assign(path=[str(file) for file in files])
-        return table[["path", "label", "confidence", "regions"]]
+        table = self.predictor(files, explain=explain)
+        table.insert(0, "path", [str(file) for file in files])
+        return table
 
     def explain(self, photo: str | Path) -> Figure:
         """Where the model looked, best first in red, orange, yellow and green."""
         if Path(photo).expanduser().is_dir():
             raise UserError(f"'{photo}' is a folder. `explain` takes one photo.")
-        return draw_prediction(next(self.predict(photo).itertuples()))
+        return draw_prediction(next(self.explanations(photo).itertuples()))
 
 
 # %% ../nbs/api.ipynb #9f931b63

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["app", "replicate", "train", "evaluate", "predict", "bench", "main"]
 
-# %% ../nbs/cli.ipynb #e5e1c5a0
+# %% ../nbs/cli.ipynb #db995327
 import json
 import os
 import sys
@@ -48,10 +48,10 @@ def _parse(pairs: list[str] | None) -> dict[str, str]:
 
 def _print_metrics(metrics: dict[str, float]) -> None:
     for name, value in metrics.items():
-        print(f"{name:<26}{round(value, 1):>7}")
+        print(f"{name:<31}{round(value, 1):>7}")
 
 
-# %% ../nbs/cli.ipynb #1fe4e321
+# %% ../nbs/cli.ipynb #db3d657c
 @app.command()
 def replicate(
     papers: Annotated[list[str] | None, Argument(help="Such as nts-net. By default all.")] = None,
@@ -69,7 +69,7 @@ def replicate(
 
 @app.command()
 def train(
-    paper: Annotated[str, Argument(help="nts-net or baseline.")],
+    paper: Annotated[str, Argument(help="nts-net, p2p-net, ws-dan or baseline.")],
     data: Annotated[str, Argument(help=_DATA_HELP)] = "toy",
     out: Annotated[Path | None, Option(help="The run folder.")] = None,
     recipe: _Recipe = None,
@@ -101,7 +101,7 @@ def evaluate(
         _print_metrics(metrics)
 
 
-# %% ../nbs/cli.ipynb #05992473
+# %% ../nbs/cli.ipynb #b05fcd0f
 @app.command()
 def predict(
     run: _Run,
@@ -117,7 +117,8 @@ def predict(
     from fgnb.files import to_csv, write_atomically
     from fgnb.progress import progress
 
-    table = load(run, device).predict(photos)
+    model = load(run, device)
+    table = model.explanations(photos) if draw else model.predict(photos)
     text = to_csv(table[["path", "label", "confidence"]].round(4))
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)

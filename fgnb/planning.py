@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["plan_run", "plan_replication"]
 
-# %% ../nbs/planning.ipynb #f6d6002f
+# %% ../nbs/planning.ipynb #248e93b4
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -23,6 +23,10 @@ from .papers.catalogue import METHODS, find_method
 from .settings import paths
 
 
+def _setting_names(paper: str) -> tuple[str, ...]:
+    return tuple(type(find_method(paper).recipes["paper"]).model_fields)
+
+
 def plan_run(
     paper: str,
     data: str | Path,
@@ -32,7 +36,7 @@ def plan_run(
 ) -> Plan:
     """The plan for one run. The recipe is by default `fast` on a GPU and `quick` on a CPU."""
     method = find_method(paper)
-    keys = tuple(type(method.recipes["paper"]).model_fields)
+    keys = _setting_names(paper)
     runtime = runtime_from(settings, keys)
     name = recipe_name or ("fast" if choose_device(runtime.device).type == "cuda" else "quick")
     if name not in method.recipes:
@@ -46,7 +50,7 @@ def plan_run(
     return Plan(method, name, recipe, runtime, records, Path(out).expanduser())
 
 
-# %% ../nbs/planning.ipynb #7258e8bc
+# %% ../nbs/planning.ipynb #1cc755aa
 def plan_replication(
     papers: Sequence[str],
     data: str | Path,
@@ -54,14 +58,22 @@ def plan_replication(
     recipe_name: str | None,
     settings: Mapping[str, Any],
 ) -> list[list[Plan]]:
-    """For each paper, by default all, its plan and then its baseline's. Every folder is checked."""
-    groups = []
-    for paper in papers or [name for name in METHODS if name != Baseline.name]:
-        plan = plan_run(paper, data, Path(out, paper) if out else None, recipe_name, settings)
+    """For each paper, by default all, its plan, its baseline's and its controls'."""
+    papers = papers or [name for name in METHODS if name != Baseline.name]
+    known, groups = {key for paper in papers for key in _setting_names(paper)}, []
+    runtime_from(settings, tuple(sorted(known)))  # refuses a setting that no paper has
+    for paper in papers:
+        others = known - set(_setting_names(paper))
+        own = {key: value for key, value in settings.items() if key not in others}
+        plan = plan_run(paper, data, Path(out, paper) if out else None, recipe_name, own)
         group = [plan]
         if plan.method is not Baseline:
             folder = plan.folder.with_name(f"{paper}-baseline")
             group.append(replace(plan, method=Baseline, recipe=plan.recipe.shared(), folder=folder))
+        for name, changes in plan.method.controls.items():
+            if (recipe := plan.recipe.changed(changes)) != plan.recipe:
+                folder = plan.folder.with_name(f"{paper}-{name.replace(' ', '-')}")
+                group.append(replace(plan, recipe=recipe, folder=folder, variant=name))
         for member in group:
             member.existing_run()  # refuses a folder that holds something else
         groups.append(group)

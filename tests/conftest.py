@@ -5,13 +5,25 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import fgnb
 from fgnb.data.toy import toy
+from fgnb.engine.method import Batch
+from fgnb.papers.catalogue import METHODS
 
 ROOT = Path(__file__).parents[1]
+CPU = torch.device("cpu")
 TINY = {"backbone": "resnet10t", "pretrained": False, "image_size": 48, "epochs": 1}
 TINY_FLAGS = [word for key, value in TINY.items() for word in ("--set", f"{key}={value}")]
+
+
+def make(paper, recipe="quick", classes=3, **settings):
+    """A small untrained method, and a batch for it."""
+    torch.manual_seed(0)
+    method = METHODS[paper](METHODS[paper].recipes[recipe].changed(TINY | settings), classes)
+    side = method.recipe.view_side
+    return method, Batch(torch.rand(4, 3, side, side), torch.tensor([0, 1, 1, classes - 1]))
 
 
 def program(name, *words, folder=Path(sys.executable).parent, **options):

@@ -40,8 +40,9 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "pandas", "numpy", "papermill", "pydantic"}
 
 
-def test_train_evaluate_predict(command, birds, tmp_path):
-    printed, error = command("train", "nts-net", birds, "--out", "run", *TINY_FLAGS)
+@pytest.mark.parametrize("paper", ["nts-net", "p2p-net", "ws-dan"])
+def test_train_evaluate_predict(command, birds, tmp_path, paper):
+    printed, error = command("train", paper, birds, "--out", "run", *TINY_FLAGS)
     assert not error and "top1" in printed
     record = json.loads((tmp_path / "run" / "run.json").read_text())
     assert json.loads(command("evaluate", "run", birds, "--json")[0]) == record["metrics"]
@@ -126,6 +127,14 @@ def test_replicate_from_a_wheel_on_a_users_folder(tmp_path, birds):
     assert f"Report: {page}" in result.stdout and page.with_suffix(".ipynb").is_file()
     assert "Not measured" in page.read_text() and "Warning" not in result.stderr
     assert json.loads(page.with_name("run.json").read_text())["commit"] is None
+    for paper, figures, headings in [
+        ("p2p-net", 7, ["Parts across poses", "Grad-CAM", "With and without the regulariser"]),
+        ("ws-dan", 6, ["Single attention maps", "The object map and the closer look"]),
+    ]:
+        (report,) = (file.read_text() for file in tmp_path.rglob(f"{paper}/report.html"))
+        assert report.count("<img") == figures and "<i>Gr" not in report
+        assert all(f"<h2>{heading}</h2>" in report for heading in headings)
+    assert "WS-DAN, without refinement" in report and "P2P-Net, no parts: top-1" in result.stdout
 
 
 def test_bench_reports_ratios_of_its_own_timings(command):

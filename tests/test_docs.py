@@ -11,6 +11,13 @@ from fgnb.engine.runs import Run
 from fgnb.papers.catalogue import METHODS
 
 GUIDE = ROOT / "nbs" / "guide"
+QUOTED = {
+    "region1_on_object",
+    "random_anchor_on_object",
+    "slot1_holds_head",
+    "top1_one_pass",
+    "localisation_error",
+}
 
 
 def text(file):
@@ -25,17 +32,18 @@ def test_scores_match_the_records(page):
         record, metrics = run.record, run.metrics
         assert len(run.history) == record.recipe["epochs"]
         assert (
-            f"| {METHODS[record.paper].title} | {record.recipe['epochs']} | "
+            f"| {record.recipe['backbone'].partition('.')[0]} | {record.recipe['epochs']} | "
             f"{record.seconds / 60:.1f} min | {metrics['top1']:.1f} | "
             f"{metrics['top1_low']:.1f} to {metrics['top1_high']:.1f} |"
         ) in text(page)
-        for key in metrics.keys() & {"region1_on_object", "random_anchor_on_object"}:
-            assert f"{metrics[key]:.1f}" in text(page)
+        for key in metrics.keys() & QUOTED:
+            assert f"{metrics[key]:.1f}" in text(GUIDE / "results.md")
 
 
-def test_the_recorded_run_has_todays_recipe():
-    record = Run.open(ROOT / "results" / "cub40-quick" / "nts-net").record
-    quick = METHODS["nts-net"].recipes["quick"]
+@pytest.mark.parametrize("paper", [name for name in METHODS if name != "baseline"])
+def test_the_recorded_run_has_todays_recipe(paper):
+    record = Run.open(ROOT / "results" / "cub40-quick" / paper).record
+    quick = METHODS[paper].recipes["quick"]
     assert type(quick)().changed(record.recipe) == quick
 
 
@@ -48,10 +56,13 @@ def test_speeds_match_the_records(name):
 
 def test_every_setting_is_documented_with_its_values():
     page = text(GUIDE / "recipes.md")
+    sections = dict(part.split("\n", 1) for part in page.split("\n## ")[1:])
     for method in METHODS.values():
+        own = sections.get(method.title, "")
         recipes = [method.recipes[name].model_dump() for name in ("paper", "fast", "quick")]
         for key in recipes[0]:
-            assert f"| `{key}` | {' | '.join(shown(recipe[key]) for recipe in recipes)} |" in page
+            row = f"| `{key}` | {' | '.join(shown(recipe[key]) for recipe in recipes)} |"
+            assert row in (own if f"\n| `{key}` |" in own else sections["Every method"])
     assert all(f"| `{key}` |" in page for key in Runtime.model_fields)
 
 

@@ -1,10 +1,11 @@
-"""What the engine asks of every method, and NTS-Net's variants."""
+"""What the engine asks of every method."""
 
 from copy import deepcopy
 
 import pytest
+import safetensors.torch
 import torch
-from conftest import TINY
+from conftest import CPU, TINY, make
 
 import fgnb
 from fgnb.engine.acceleration import Acceleration
@@ -14,26 +15,63 @@ from fgnb.engine.recipe import Runtime
 from fgnb.engine.trainer import Step
 from fgnb.papers.catalogue import METHODS
 
-CPU = torch.device("cpu")
 EVERY = [(paper, recipe) for paper in METHODS for recipe in ("paper", "quick")]
 
 
-def make(paper, recipe="quick", classes=3, **settings):
+def same_draws(function, *arguments):
     torch.manual_seed(0)
-    method = METHODS[paper](METHODS[paper].recipes[recipe].changed(TINY | settings), classes)
-    side = method.recipe.view_side
-    return method, Batch(torch.rand(4, 3, side, side), torch.tensor([0, 1, 1, classes - 1]))
+    return function(*arguments)
+
+
+@pytest.mark.parametrize(("paper", "recipe"), EVERY)
+def test_the_contract(paper, recipe, birds):
+    method, batch = make(paper, recipe, image_size=96)
+    Step(method, Acceleration(CPU))(batch)  # new residual blocks start shut, and pass no gradient
+    with Acceleration(CPU, bfloat16=True).autocast():
+        loss = sum(method.losses(batch).values())
+    loss.backward()
+    assert loss.isfinite()
+    for name, parameter in method.named_parameters():
+        assert parameter.grad.isfinite().all(), name
+        # Ranking ignores what all scores share, and normalisation the bias before it.
+        assert parameter.grad.any() or name.endswith(".bias") or ".navigator." in f".{name}", name
+
+    before = deepcopy(method.eval().weights())
+    together = method.explain(batch.images)
+    torch.testing.assert_close(method.explain(batch.images), together, rtol=0, atol=0)
+    torch.testing.assert_close(method(batch.images).logits, together.logits, rtol=0, atol=0)
+    torch.testing.assert_close(method.weights(), before, rtol=0, atol=0)
+    singles = torch.cat([method(image[None]).logits for image in batch.images])
+    torch.testing.assert_close(singles, together.logits, rtol=1e-4, atol=1e-4)
+
+    torch.manual_seed(1)
+    loaded = type(method)(method.recipe, method.num_classes).eval()
+    loaded.load_weights(safetensors.torch.load(safetensors.torch.save(method.weights())))
+    torch.testing.assert_close(loaded.state_dict(), method.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(loaded.explain(batch.images), together, rtol=0, atol=0)
+
+    # 24 training photos leave one over from a batch of 23, and nine to predict one from eight.
+    run = fgnb.train(paper, birds, "run", recipe, **TINY, batch_size=23, device="cpu")
+    assert run.record.data.splits["train"] == 24 and run.history.notna().all(axis=None)
+    model, files = fgnb.load(run, "cpu"), sorted(birds.rglob("*.jpg"))[:9]
+    answers = model.predict(files)
+    assert answers["confidence"].between(1 / 3, 1).all()
+    assert answers.iloc[8].tolist() == model.predict(files[8]).iloc[0].tolist()
+    assert answers["confidence"].equals(model.explanations(files)["confidence"])
+    assert fgnb.evaluate(run, birds, "cpu") == run.metrics
 
 
 @pytest.mark.parametrize(("paper", "recipe"), EVERY)
 def test_the_step_compiles_with_no_graph_break(paper, recipe):
-    method, batch = make(paper, recipe, dropout=0)
+    method, batch = make(paper, recipe, dropout=0, image_size=96)
+    twin = deepcopy(method)
     torch.compiler.reset()
     whole = torch.compile(method.losses, fullgraph=True, dynamic=False, backend="aot_eager")
     with Acceleration(CPU, bfloat16=True).autocast():
-        compiled, eager = whole(batch), method.losses(batch)
+        compiled, eager = same_draws(whole, batch), same_draws(twin.losses, batch)
     sum(compiled.values()).backward()
     torch.testing.assert_close(compiled, eager, rtol=0.02, atol=0.02)
+    torch.testing.assert_close(method.weights(), twin.weights(), rtol=0.02, atol=0.02)
     assert all(parameter.grad.isfinite().all() for parameter in method.parameters())
 
 
@@ -50,12 +88,14 @@ def test_nothing_is_read_back_to_the_host(paper, recipe):
 @pytest.mark.parametrize(("paper", "recipe"), EVERY)
 def test_tuned_steps_equal_plain_steps(paper, recipe):
     # On a smaller map many anchors tie, and rounding decides among them.
-    method, batch = make(paper, recipe, dropout=0, lr=1e-4, image_size=96)
+    method, batch = make(paper, recipe, dropout=0, lr=1e-5, image_size=96)
     plain = Step(deepcopy(method), Acceleration(CPU))
     tuned = Step(method, Acceleration(CPU, tuned=True))
     for factor in (1, 0.5, 0.1):
-        torch.testing.assert_close(tuned(batch, factor), plain(batch, factor), rtol=1e-3, atol=1e-3)
-    torch.testing.assert_close(tuned.method.weights(), plain.method.weights(), rtol=1e-3, atol=1e-3)
+        losses = [same_draws(step, batch, factor) for step in (tuned, plain)]
+        torch.testing.assert_close(*losses, rtol=1e-3, atol=1e-3)
+    # AdamW makes a full step of a gradient that is only rounding, and maxima pass that on.
+    torch.testing.assert_close(tuned.method.weights(), plain.method.weights(), rtol=1e-2, atol=1e-3)
 
 
 @pytest.mark.parametrize("backbone", ["resnet10t", "test_efficientnet", "test_convnext"])
@@ -82,11 +122,11 @@ def test_a_replayed_graph_follows_new_batches_and_the_schedule(paper, compiled):
     plain = Step(deepcopy(method), Acceleration(graphed.acceleration.device))
     for factor in (1, 1, 1, 1, 0.5, 0):
         batch = Batch(torch.rand_like(batch.images).cuda(), batch.labels.roll(1).cuda())
-        before = method.heads["image"].weight.clone()
+        before = next(method.heads.parameters()).clone()
         assert graphed(batch, factor)[0].item() == pytest.approx(
             plain(batch, factor)[0].item(), 0.02
         )
-        assert torch.equal(method.heads["image"].weight, before) == (factor == 0)
+        assert torch.equal(next(method.heads.parameters()), before) == (factor == 0)
     assert graphed.run.graph is not None
 
 
@@ -103,45 +143,15 @@ def test_without_a_compiler_training_goes_on_and_says_so(monkeypatch, capsys):
     assert "going on uncompiled" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("recipe", ["paper", "quick"])
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"teacher": False},
-        {"num_parts": 0},
-        {"num_parts": 0, "teacher": False},
-        {"num_parts": 1, "num_proposals": 2, "ranking": "listwise"},
-        {"num_parts": 7, "num_proposals": 8, "ranking": "pointwise"},
-        {"image_size": 33, "classes": 2},
-        {"image_size": 101, "classes": 1000},
-    ],
-    ids=str,
-)
-def test_nts_net_variants(recipe, settings):
-    method, batch = make("nts-net", recipe, **settings)
-    terms = method.losses(batch)
-    sum(terms.values()).backward()
-    taught = {"part", "rank"} if method.recipe.teacher else set()
-    assert set(terms) == {"image", "concat", *taught}
-    assert all(p.grad.isfinite().all() for p in method.parameters() if p.requires_grad)
-    logits, regions = method.eval()(batch.images)
-    assert logits.shape == (4, method.num_classes)
-    assert regions.shape == (4, max(4, method.recipe.num_parts), 4)
-
-
-def test_crops_keep_their_own_statistics_but_share_the_weights():
-    method, batch = make("nts-net", crop_statistics="own")
-    Step(method, Acceleration(CPU, tuned=True))(batch)
-    photos, crops = method.backbone.net.bn1, method.crop_backbone.net.bn1
-    assert photos.weight is crops.weight
-    assert photos.num_batches_tracked == crops.num_batches_tracked == 1
-    assert not torch.equal(photos.running_var, crops.running_var)
-    assert "crop_backbone.net.bn1.weight" not in method.weights()
-
-
-def test_the_navigator_finds_the_telling_part_of_toy_birds():
-    settings = {"image_size": 160, "crop_share": 0.3, "detail": 1, "batch_size": 8, "lr": 3e-4}
-    metrics = fgnb.train("nts-net", "toy", "run", "quick", epochs=4, **settings).metrics
-    chance = max(metrics["random_anchor_holds_head"], metrics["other_photo_holds_head"])
-    assert metrics["region1_holds_head"] > max(3 * chance, 60), metrics
-    assert metrics["top1"] > 80, metrics
+@pytest.mark.parametrize(("decayed", "bias"), [("all", 0.95), ("weights", 1)])
+def test_which_parameters_decay(decayed, bias):
+    method, _ = make("baseline", "paper", lr=0.1, weight_decay=0.5, decayed=decayed)
+    optimiser = Step(method, Acceleration(CPU, tuned=True)).optimiser
+    for parameter in method.parameters():
+        parameter.grad = torch.zeros_like(parameter.detach().fill_(1))
+    optimiser.step()
+    head, net = method.heads["image"], method.backbone.net
+    values = [
+        p.mean().item() for p in (head.weight, net.conv1[0].weight, head.bias, net.bn1.weight)
+    ]
+    assert values == pytest.approx([0.95, 0.95, bias, bias])

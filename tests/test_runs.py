@@ -114,6 +114,31 @@ def test_a_diverging_run_stops_and_saves_no_model(birds, tmp_path):
     assert not list((tmp_path / "run").glob("*.safetensors"))
 
 
+@pytest.mark.parametrize("when", ["first step", "last step"])
+@pytest.mark.parametrize("paper", METHODS)
+def test_a_run_that_stops_being_finite_keeps_its_last_good_state(paper, when, birds, monkeypatch):
+    settings, real = TINY | {"epochs": 2, "device": "cpu"}, fitting.train_epoch
+    unbroken = fgnb.train(paper, birds, "unbroken", **settings)
+
+    def poisoned(step, photos, labels, epoch, tick):
+        def poison():
+            next(step.method.parameters()).detach().fill_(torch.nan)
+
+        if epoch == 1:
+            return real(step, photos, labels, epoch, tick)
+        if when == "first step":
+            poison()
+        ticks = iter([tick, poison])  # an epoch has two steps
+        return real(step, photos, labels, epoch, lambda: next(ticks)())
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="after epoch 1 is kept"):
+        patch.setattr(fitting, "train_epoch", poisoned)
+        fgnb.train(paper, birds, "broken", **settings)
+    resumed = fgnb.train(paper, birds, "broken", **settings)
+    weights = [contents(run.folder)["model.safetensors"] for run in (resumed, unbroken)]
+    assert weights[0] == weights[1]
+
+
 @pytest.mark.parametrize("precision", ["auto", "float32"])
 def test_a_photo_gets_the_same_answer_alone_or_in_any_batch(birds, precision):
     model = fgnb.load(fgnb.train("nts-net", birds, "run", "paper", **TINY), precision=precision)

@@ -95,7 +95,7 @@ def _draw(bird: dict[str, Shape], rng: np.random.Generator) -> bytes:
     return file.getvalue()
 
 
-# %% ../../nbs/data/toy.ipynb #fb321763
+# %% ../../nbs/data/toy.ipynb #3611d918
 @cache
 def toy(seed: int = 0) -> Records:
     """The toy birds with their true boxes. Pictures that are not in the cache are drawn."""
@@ -110,7 +110,8 @@ def toy(seed: int = 0) -> Records:
             (root / path).parent.mkdir(parents=True, exist_ok=True)
             write_atomically(root / path, _draw(bird, rng))
         head = [bird[part] for part in ("crest", "beak", "face")]
-        rows.append((path, species, split, _box(list(bird.values())), _box(head)))
-    table = pd.DataFrame(rows, columns=["path", "label", "split", "box", "head"])
+        others = {part: _box([bird[part]]) for part in ("body", "tail", "legs")}
+        rows.append((path, species, split, _box(list(bird.values())), _box(head), others))
+    table = pd.DataFrame(rows, columns=["path", "label", "split", "box", "head", "other_parts"])
     about = "Cartoon birds drawn by fgnb. These are toy scores, and say nothing of real photos."
     return Records("toy", root, table, None, about)

@@ -5,14 +5,32 @@
 # %% auto #0
 __all__ = ["score"]
 
-# %% ../../nbs/engine/evaluation.ipynb #c1d0030f
+# %% ../../nbs/engine/evaluation.ipynb #f2e30877
 import numpy as np
 import pandas as pd
+import torch
 
 from ..data.records import Records
 from .prediction import Predictor
 from ..metrics.classification import accuracy
-from ..metrics.localisation import localisation
+from ..metrics.localisation import heads_by_slot, localisation, localisation_error
+
+
+def _where_it_looked(
+    predictor: Predictor, predictions: pd.DataFrame, table: pd.DataFrame
+) -> dict[str, float]:
+    method, view = predictor.method, predictor.view
+    scale = np.tile(predictions["size"].tolist(), 2)  # (N, 4): w, h, w, h
+    regions = np.array(predictions["regions"].tolist()) / scale[:, None]
+    objects, heads = (np.stack(table[k]) / scale if k in table else None for k in ("box", "head"))
+    if method.finds == "object":
+        whole = view.to_fractions(torch.tensor([0, 0, view.side, view.side])).numpy()
+        return {} if objects is None else localisation_error(regions[:, 0], whole, objects)
+    anchors = view.to_fractions(method.candidate_regions()).cpu().numpy()
+    rates = localisation(regions, anchors, objects, heads)
+    if "order" in predictions and heads is not None:
+        rates |= heads_by_slot(regions, np.array(predictions["order"].tolist()), heads)
+    return rates
 
 
 def score(
@@ -21,14 +39,14 @@ def score(
     """The metrics, and each photo's prediction beside its `path` and its `truth`."""
     records.targets(predictor.classes)  # refuses a class that the model has never seen
     table = records.table.reset_index(drop=True)
-    predictions = predictor(records.files, description)
+    predictions = predictor(records.files, description, explain=True).drop(
+        columns="heat", errors="ignore"
+    )
     predictions.insert(0, "path", table["path"])
     predictions.insert(1, "truth", table["label"])
     metrics = {"photos": len(table), **accuracy(predictions["truth"], predictions["label"])}
-    regions = np.array(predictions["regions"].tolist())
-    if regions.size:
-        scale = np.tile(predictions["size"].tolist(), 2)  # (N, 4): w, h, w, h
-        anchors = predictor.view.to_fractions(predictor.method.candidate_regions()).cpu().numpy()
-        truths = (np.stack(table[key]) / scale if key in table else None for key in ("box", "head"))
-        metrics |= localisation(regions / scale[:, None], anchors, *truths)
+    if "first_label" in predictions:
+        metrics["top1_one_pass"] = accuracy(table["label"], predictions["first_label"])["top1"]
+    if any(predictions["regions"]):
+        metrics |= _where_it_looked(predictor, predictions, table)
     return metrics, predictions

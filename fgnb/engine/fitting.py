@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["Plan", "build", "training_photos", "fit"]
 
-# %% ../../nbs/engine/fitting.ipynb #5cebe484
+# %% ../../nbs/engine/fitting.ipynb #3c9d05ac
 import gc
 import json
 import math
@@ -41,6 +41,11 @@ class Plan:
     runtime: Runtime
     records: Records
     folder: Path
+    variant: str = ""  # tells a control from the run that it stands beside
+
+    @property
+    def title(self) -> str:
+        return ", ".join(filter(None, [self.method.title, self.variant]))
 
     @property
     def steps_per_epoch(self) -> int:
@@ -85,7 +90,7 @@ class Plan:
         record, differences = self.record, self.recipe.differences(self.method.recipes["paper"])
         splits = ", ".join(f"{count:,} {split}" for split, count in record.data.splits.items())
         lines = [
-            f"{self.method.title} on {record.data.name}: {len(record.classes)} classes, {splits}",
+            f"{self.title} on {record.data.name}: {len(record.classes)} classes, {splits}",
             *([record.data.about] if record.data.about else []),
             f"Device: {record.device} ({record.acceleration})",
             f"Recipe: {self.recipe_name}" + (", unlike `paper` in:" if differences else ""),
@@ -120,7 +125,7 @@ def training_photos(plan: Plan) -> tuple[PhotoStore, torch.Tensor]:
     return photos, torch.tensor(training.targets(plan.records.classes))
 
 
-# %% ../../nbs/engine/fitting.ipynb #1948ad7b
+# %% ../../nbs/engine/fitting.ipynb #6b6d0684
 def _save_state(run: Run, step: Step, history: list[dict[str, float]]) -> None:
     run.save_tensors(
         "state", step.method.weights() | optimiser_state(step), history=json.dumps(history)
@@ -148,9 +153,9 @@ def _train(
     step = Step(method, plan.acceleration)
     history = _restore_state(run, step)
     epochs, steps, validation = plan.recipe.epochs, plan.steps_per_epoch, plan.records.part("val")
-    with progress(plan.method.title, epochs * steps, "step", len(history) * steps) as bar:
+    with progress(plan.title, epochs * steps, "step", len(history) * steps) as bar:
         for epoch in range(len(history) + 1, epochs + 1):
-            bar.set_description(f"{plan.method.title}, epoch {epoch}/{epochs}", refresh=False)
+            bar.set_description(f"{plan.title}, epoch {epoch}/{epochs}", refresh=False)
             start = time.perf_counter()
             losses = train_epoch(step, photos, labels, epoch, bar.update)
             history.append({"epoch": epoch, "seconds": time.perf_counter() - start, **losses})

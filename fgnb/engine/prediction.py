@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ["BATCH_SIZES", "folded", "Predictor"]
 
-# %% ../../nbs/engine/prediction.ipynb #57e87e61
+# %% ../../nbs/engine/prediction.ipynb #61920042
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,8 +20,9 @@ from torch.fx.experimental.optimization import fuse
 from torch.fx.proxy import TraceError
 
 from ..data.loading import prefetch, read_square
+from ..data.views import Heat
 from .acceleration import Acceleration
-from .method import Method, Prediction
+from .method import Explanation, Method
 from ..progress import progress
 
 BATCH_SIZES = {"cpu": 8, "cuda": 32}
@@ -42,7 +44,7 @@ def folded(method: Method, bfloat16: bool) -> Method:
     return method
 
 
-# %% ../../nbs/engine/prediction.ipynb #7bf40baf
+# %% ../../nbs/engine/prediction.ipynb #96eca25b
 class Predictor:
     """A method as it is now, with the names of its classes, on a device."""
 
@@ -61,23 +63,52 @@ class Predictor:
             sizes.append(size)
         return self.acceleration.stage(torch.from_numpy(squares).permute(0, 3, 1, 2)), sizes
 
-    def _forward(self, squares: Tensor) -> Prediction:
-        images = self.view.centre(squares.to(self.acceleration.device, non_blocking=True))
-        with torch.no_grad(), self.acceleration.autocast():
-            return self.method(images.contiguous(memory_format=self.acceleration.layout))
+    def images(self, files: Sequence[Path]) -> Tensor:
+        """The views that the model is given of a few files."""
+        squares = torch.from_numpy(np.stack([read_square(f, self.view.stored)[0] for f in files]))
+        return self._views(squares.permute(0, 3, 1, 2))
 
-    def __call__(self, files: Sequence[Path], description: str = "Predicting") -> pd.DataFrame:
-        """A row for each file: `label`, `confidence`, `size`, and `regions` in its own pixels."""
+    def _views(self, squares: Tensor) -> Tensor:
+        images = self.view.centre(squares.to(self.acceleration.device, non_blocking=True))
+        return images.contiguous(memory_format=self.acceleration.layout)
+
+    def _answer(self, squares: Tensor, explain: bool) -> Explanation:
+        images = self._views(squares)
+        with torch.no_grad(), self.acceleration.autocast():
+            answer = self.method.explain(images) if explain else self.method(images)
+        return Explanation._make(t if t is None else t.cpu() for t in Explanation(*answer))
+
+    def _in_photo(self, boxes: Tensor, size: tuple[int, int]) -> list:
+        fractions = self.view.to_fractions(boxes).double().numpy()
+        return (fractions * (size * 2)).round(1).tolist()  # (w, h, w, h)
+
+    def _row(self, answer: Explanation, i: int, size: tuple[int, int]) -> dict[str, Any]:
+        confidence, best = answer.logits[i].float().softmax(dim=0).max(dim=0)
+        row = {"label": self.classes[best], "confidence": float(confidence), "size": size}
+        row["regions"] = [] if answer.regions is None else self._in_photo(answer.regions[i], size)
+        if answer.order is not None:
+            row["order"] = answer.order[i].tolist()
+        if answer.first_logits is not None:
+            row["first_label"] = self.classes[answer.first_logits[i].argmax()]
+        if answer.heat is not None:
+            whole = torch.tensor([0, 0, self.view.side, self.view.side])
+            row["heat"] = Heat(answer.heat[i].numpy(), self._in_photo(whole, size))
+        return row
+
+    def __call__(
+        self, files: Sequence[Path], description: str = "Predicting", explain: bool = False
+    ) -> pd.DataFrame:
+        """A row for each file: `label`, `confidence`, `size`, and `regions` in its own pixels.
+
+        With `explain`, also whichever of `order`, `first_label` and `heat` the method has.
+        """
         batches = (files[i : i + self.batch_size] for i in range(0, len(files), self.batch_size))
         rows = []
         with progress(description, len(files)) as bar:
             for squares, sizes in prefetch(self._read, batches):
-                logits, regions = self._forward(squares)
-                confidence, best = logits.float().softmax(dim=1).cpu().max(dim=1)
-                regions = torch.zeros(len(squares), 0, 4) if regions is None else regions.cpu()
-                fractions = self.view.to_fractions(regions).double().numpy()
-                for i, size in enumerate(sizes):
-                    boxes = (fractions[i] * (size * 2)).round(1).tolist()  # (w, h, w, h)
-                    rows.append((self.classes[best[i]], float(confidence[i]), size, boxes))
+                answer = self._answer(squares, explain)
+                rows += [self._row(answer, i, size) for i, size in enumerate(sizes)]
                 bar.update(len(sizes))
-        return pd.DataFrame(rows, columns=["label", "confidence", "size", "regions"])
+        return pd.DataFrame(
+            rows, columns=None if rows else ["label", "confidence", "size", "regions"]
+        )

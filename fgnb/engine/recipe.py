@@ -47,13 +47,15 @@ class Runtime(Settings):
     cache_gib: float | None = Field(None, ge=0)  # by default 1.5 on a CPU and 8 beside a GPU
 
 
-# %% ../../nbs/engine/recipe.ipynb #4dc4b98f
+# %% ../../nbs/engine/recipe.ipynb #13142be3
 class Recipe(Settings):
     backbone: str = "resnet50.tv_in1k"
     pretrained: bool = True
     image_size: int = Field(448, ge=32)
     view_share: float = Field(448 / 600, ge=0.25, le=1)  # of the photo's side, that a view covers
     zoom: float = Field(0.0, ge=0, lt=1)  # training windows are 1 ± zoom times as wide
+    padding: int = Field(0, ge=0)  # black pixels around the square, that a window may include
+    colour_jitter: bool = False
     dropout: float = Field(0.5, ge=0, lt=1)
     label_smoothing: float = Field(0.0, ge=0, lt=1)
     epochs: int = Field(120, ge=1)
@@ -61,10 +63,11 @@ class Recipe(Settings):
     optimiser: Literal["sgd", "adamw"] = "sgd"
     lr: float = Field(0.001, gt=0)
     head_lr_factor: float = Field(1.0, gt=0)  # classifiers learn this many times faster
-    schedule: Literal["steps", "cosine"] = "steps"
+    schedule: Literal["steps", "cosine", "exponential"] = "steps"
     warmup: float = Field(0.0, ge=0, le=1)  # share of the run
     momentum: float = Field(0.9, ge=0, lt=1)  # for AdamW, its first beta
     weight_decay: float = Field(1e-4, ge=0)
+    decayed: Literal["all", "weights"] = "all"  # `weights` spares biases and normalisation
     val_share: float = Field(0.0, ge=0, lt=1)  # of the training photos, held out for tuning
     seed: int = Field(0, ge=0, lt=2**32)
 
@@ -86,6 +89,8 @@ class Recipe(Settings):
         warm = min(1.0, (step + 1) / max(self.warmup * steps, 1))
         if self.schedule == "cosine":
             return warm * (1 + math.cos(math.pi * step / steps)) / 2
+        if self.schedule == "exponential":
+            return warm * 0.9 ** (self.epochs * step // steps // 2)
         return warm * 0.1 ** ((2 * step >= steps) + (6 * step >= 5 * steps))
 
 

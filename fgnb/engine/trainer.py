@@ -12,18 +12,17 @@ __all__ = [
     "restore_optimiser",
 ]
 
-# %% ../../nbs/engine/trainer.ipynb #ebd2ccc3
+# %% ../../nbs/engine/trainer.ipynb #1b650f30
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.augmentation import augment
+from ..data.augmentation import augment, jitter_colours
 from ..data.loading import PhotoStore, prefetch, shuffled_batches
 from .acceleration import Acceleration, Replayed
 from .method import Batch, Method
@@ -33,21 +32,22 @@ from ..progress import say
 
 def make_optimiser(method: Method, acceleration: Acceleration) -> torch.optim.Optimizer:
     """The recipe's optimiser, with one rate for the heads and one for the rest."""
-    recipe, heads = method.recipe, list(method.heads.parameters())
-    body = [p for p in method.parameters() if all(p is not head for head in heads)]
+    recipe, heads = method.recipe, set(method.heads.parameters())
+    kinds: dict[tuple[float, float], list[Tensor]] = {}
+    for parameter in method.parameters():
+        rate = recipe.lr * (recipe.head_lr_factor if parameter in heads else 1)
+        decays = recipe.decayed == "all" or parameter.ndim > 1
+        kinds.setdefault((rate, recipe.weight_decay * decays), []).append(parameter)
     device = acceleration.device if acceleration.graphed else "cpu"
     groups = [
-        {"params": parameters, "lr": torch.tensor(recipe.lr * factor, device=device)}
-        for parameters, factor in [(body, 1), (heads, recipe.head_lr_factor)]
+        {"params": parameters, "lr": torch.tensor(rate, device=device), "weight_decay": decay}
+        for (rate, decay), parameters in kinds.items()
     ]
-    shared: dict[str, Any] = {
-        "weight_decay": recipe.weight_decay,
-        "fused": acceleration.tuned or None,
-    }
+    fused = acceleration.tuned or None
     if recipe.optimiser == "sgd":
-        return torch.optim.SGD(groups, momentum=recipe.momentum, **shared)
+        return torch.optim.SGD(groups, momentum=recipe.momentum, fused=fused)
     betas = (recipe.momentum, 0.999)
-    return torch.optim.AdamW(groups, betas=betas, capturable=acceleration.graphed, **shared)
+    return torch.optim.AdamW(groups, betas=betas, capturable=acceleration.graphed, fused=fused)
 
 
 # %% ../../nbs/engine/trainer.ipynb #8d2c20e6
@@ -96,7 +96,7 @@ def seeded(device: torch.device, *key: int) -> Iterator[None]:
         yield
 
 
-# %% ../../nbs/engine/trainer.ipynb #233df812
+# %% ../../nbs/engine/trainer.ipynb #94190697
 def train_epoch(
     step: Step, photos: PhotoStore, labels: Tensor, epoch: int, tick: Callable[[], object]
 ) -> dict[str, float]:
@@ -113,12 +113,18 @@ def train_epoch(
         totals = torch.zeros((), device=device)
         for index, staged in enumerate(prefetch(gather, batches), (epoch - 1) * len(batches)):
             squares, targets = (tensor.to(device, non_blocking=True) for tensor in staged)
-            batch = Batch(augment(squares, recipe.view, recipe.zoom), targets)
+            images = augment(squares, recipe.view, recipe.zoom, recipe.padding)
+            batch = Batch(jitter_colours(images) if recipe.colour_jitter else images, targets)
             totals = totals + step(batch, recipe.lr_factor(index, recipe.epochs * len(batches)))
             tick()
     means = dict(zip(step.names, (totals / len(batches)).tolist(), strict=True))
-    if not math.isfinite(sum(means.values())):
-        raise UserError(f"The loss stopped being finite in epoch {epoch}. Try a lower lr.")
+    sound = torch.stack([tensor.isfinite().all() for tensor in step.method.weights().values()])
+    if not (math.isfinite(sum(means.values())) and sound.all()):
+        kept = f" The state after epoch {epoch - 1} is kept." if epoch > 1 else ""
+        raise UserError(
+            f"The loss or a weight stopped being finite in epoch {epoch}.{kept} "
+            "Try a lower lr, in another folder."
+        )
     return {"loss": sum(means.values())} | {f"loss_{name}": mean for name, mean in means.items()}
 
 

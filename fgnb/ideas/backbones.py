@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["Backbone"]
 
-# %% ../../nbs/ideas/backbones.ipynb #2529cf0c
+# %% ../../nbs/ideas/backbones.ipynb #b84d674b
 import logging
 
 import timm
@@ -27,12 +27,12 @@ def _check_name(name: str, pretrained: bool) -> None:
         raise UserError(f"Backbone '{name}' needs the exact tag of its weights: {some(tags)}.")
 
 
-def _create(name: str, pretrained: bool) -> nn.Module:
+def _create(name: str, pretrained: bool, stages: tuple[int, ...]) -> nn.Module:
     _check_name(name, pretrained)
     hub = logging.getLogger("huggingface_hub.utils._http")
     was_disabled, hub.disabled = hub.disabled, True  # twenty lines of retries would bury the error
     try:
-        return timm.create_model(name, pretrained, features_only=True, out_indices=(-1,))
+        return timm.create_model(name, pretrained, features_only=True, out_indices=stages)
     except Exception as error:  # the hub, the network and the disk each have their own kinds
         reason = str(error).strip().partition("\n")[0]
         if not pretrained:
@@ -45,17 +45,18 @@ def _create(name: str, pretrained: bool) -> nn.Module:
         hub.disabled = was_disabled
 
 
-# %% ../../nbs/ideas/backbones.ipynb #3fe382ea
+# %% ../../nbs/ideas/backbones.ipynb #b2a9d72c
 class Backbone(nn.Module):
-    """A timm network up to its last feature map, which has `channels` features."""
+    """A timm network that gives the maps of some `stages`. The last has `channels` features."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, pretrained: bool = True) -> None:
+    def __init__(self, name: str, pretrained: bool = True, stages: tuple[int, ...] = (-1,)) -> None:
         super().__init__()
-        self.net = _create(name, pretrained)
-        self.channels: int = self.net.feature_info.channels()[-1]  # type: ignore
+        self.net = _create(name, pretrained, stages)
+        self.stage_channels: list[int] = self.net.feature_info.channels()  # type: ignore
+        self.channels = self.stage_channels[-1]
         for statistic in ("mean", "std"):
             values = self.net.pretrained_cfg[statistic]  # type: ignore
             self.register_buffer(statistic, torch.tensor(values).view(3, 1, 1))
@@ -64,6 +65,10 @@ class Backbone(nn.Module):
         """`(B, 3, H, W)` pixels in [0, 1], as the weights expect them."""
         return (images - self.mean).div_(self.std)
 
+    def maps(self, normalised: Tensor) -> list[Tensor]:
+        """A feature map for each stage, shallow first."""
+        return self.net(normalised)
+
     def forward(self, normalised: Tensor) -> Tensor:
-        """The `(B, channels, h, w)` feature map."""
-        return self.net(normalised)[-1]
+        """The last feature map: `(B, channels, h, w)`."""
+        return self.maps(normalised)[-1]

@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ["METHODS", "find_method"]
 
-# %% ../../nbs/papers/catalogue.ipynb #f475722b
+# %% ../../nbs/papers/catalogue.ipynb #79957abe
 from ..engine.method import Method
 from ..errors import unknown
 from .baseline import Baseline
 from .nts_net import NTSNet
+from .p2p_net import P2PNet
+from .ws_dan import WSDAN
 
-_ALL: list[type[Method]] = [Baseline, NTSNet]
+_ALL: list[type[Method]] = [Baseline, NTSNet, P2PNet, WSDAN]
 METHODS = {method.name: method for method in _ALL}
 
 

@@ -14,37 +14,30 @@ __all__ = [
     "NTSNet",
 ]
 
-# %% ../../nbs/papers/nts_net.ipynb #84ac6726
-from copy import deepcopy
+# %% ../../nbs/papers/nts_net.ipynb #2764beef
 from typing import Literal, NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from ..engine.method import Batch, Method, Prediction, Published
-from ..engine.recipe import Recipe
 from ..ideas.backbones import Backbone
 from ..ideas.crops import crop_boxes
 from ..ideas.navigator import Navigator, Proposals
-from ..ideas.ranking import listwise_loss, pointwise_loss, ranking_loss
+from ..ideas.ranking import listwise_loss, pointwise_loss, ranking_loss, true_class_confidence
 from . import baseline
+from .cropping import AnchorRecipe
 
 RANKING_LOSSES = {"pointwise": pointwise_loss, "pairwise": ranking_loss, "listwise": listwise_loss}
 REGIONS_SHOWN = 4
 
 
-class NTSRecipe(Recipe):
+class NTSRecipe(AnchorRecipe):
     num_proposals: int = Field(6, ge=1, le=16)  # M
     num_parts: int = Field(4, ge=0)  # K
     teacher: bool = True
     ranking: Literal["pointwise", "pairwise", "listwise"] = "pairwise"
-    crop_share: float = Field(0.5, ge=0.1, le=1)  # a crop's side, over `image_size`
-    anchor_scale: float = Field(1.0, gt=0.1, le=3)
-    anchor_levels: int = Field(3, ge=1, le=3)
-    detail: int = Field(1, ge=1, le=2)  # crops are cut from a view this many times larger
-    crop_statistics: Literal["shared", "own"] = "shared"
     vote: Literal["scrutinizer", "all"] = "scrutinizer"
 
     @model_validator(mode="after")
@@ -55,10 +48,6 @@ class NTSRecipe(Recipe):
                 f"num_proposals (M = {self.num_proposals})"
             )
         return self
-
-    @property
-    def view_side(self) -> int:
-        return self.image_size * self.detail
 
 
 # %% ../../nbs/papers/nts_net.ipynb #c93efeb6
@@ -73,7 +62,7 @@ QUICK = PAPER.changed(
 )
 
 
-# %% ../../nbs/papers/nts_net.ipynb #cdd86768
+# %% ../../nbs/papers/nts_net.ipynb #63b0b173
 class Look(NamedTuple):
     proposals: Proposals
     image_logits: Tensor  # (B, C)
@@ -102,11 +91,7 @@ class NTSNet(Method):
     def __init__(self, recipe: NTSRecipe, num_classes: int) -> None:
         super().__init__(recipe, num_classes)
         self.backbone = Backbone(recipe.backbone, recipe.pretrained)
-        self.crop_backbone = None
-        if recipe.crop_statistics == "own":  # a twin: the same weights, but its own buffers
-            self.crop_backbone = deepcopy(
-                self.backbone, memo={id(p): p for p in self.backbone.parameters()}
-            )
+        self.crop_backbone = recipe.twin(self.backbone)
         channels = self.backbone.channels
         self.navigator = Navigator(
             channels, recipe.view_side, recipe.anchor_scale, recipe.anchor_levels
@@ -121,19 +106,14 @@ class NTSNet(Method):
         """The `(B, N, D)` pooled features of `(B, N, 4)` regions, which go through as one batch."""
         if boxes.shape[1] == 0:
             return normalised.new_zeros(len(boxes), 0, self.backbone.channels)
-        crops = crop_boxes(
-            normalised, boxes, round(self.recipe.image_size * self.recipe.crop_share)
-        )
+        crops = crop_boxes(normalised, boxes, self.recipe.crop_side)
         features = (self.crop_backbone or self.backbone)(crops.flatten(0, 1))
         return self.pool(features).unflatten(0, boxes.shape[:2])
 
     def look(self, images: Tensor, propose: int, cut: int) -> Look:
         """Propose some regions, and look closely at the first `cut` of them."""
         normalised = self.backbone.normalise(images)
-        overview = normalised
-        if self.recipe.detail == 2:  # halving bilinearly takes the mean of each 2×2 block
-            overview = F.interpolate(normalised, size=self.recipe.image_size, mode="bilinear")
-        features = self.backbone(overview)
+        features = self.backbone(self.recipe.overview(normalised))
         proposals = self.navigator(features, keep=propose)
         whole, parts = self.pool(features), self._describe(normalised, proposals.boxes[:, :cut])
         joined = torch.cat([parts[:, : self.recipe.num_parts].flatten(1), whole], dim=1)
@@ -152,8 +132,7 @@ class NTSNet(Method):
         if look.part_logits is not None:
             labels = batch.labels[:, None].expand(-1, count)  # (B, M)
             terms["part"] = self.cross_entropy(look.part_logits.flatten(0, 1), labels.flatten())
-            probabilities = look.part_logits.detach().float().softmax(dim=2)
-            confidence = probabilities.gather(2, labels[..., None]).squeeze(2)
+            confidence = true_class_confidence(look.part_logits, batch.labels)
             terms["rank"] = RANKING_LOSSES[recipe.ranking](look.proposals.scores, confidence)
         return terms
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["to_page", "write_report"]
 
-# %% ../../nbs/report/page.ipynb #c1f7d3c6
+# %% ../../nbs/report/page.ipynb #b24da929
 from html import escape
 from pathlib import Path
 
@@ -45,10 +45,11 @@ def to_page(notebook: nbformat.NotebookNode, title: str) -> str:
     )
 
 
-def write_report(runs: list[Run], photos: Path) -> Path:
-    """Report on the first run, beside any baseline, in its folder. Gives the page's path."""
-    run, folders = runs[0], [str(each.folder.resolve()) for each in runs]
-    notebook = execute("report", {"folders": folders, "photos": str(photos)})
+def write_report(runs: dict[str, Run], photos: Path, device: str = "auto") -> Path:
+    """Report on the first run, beside the others, in its folder. Gives the page's path."""
+    run = next(iter(runs.values()))
+    folders = {title: str(each.folder.resolve()) for title, each in runs.items()}
+    notebook = execute("report", {"folders": folders, "photos": str(photos), "device": device})
     write_atomically(run.folder / "report.ipynb", nbformat.writes(notebook))
     page = run.folder / "report.html"
     write_atomically(page, to_page(notebook, f"{run.record.paper} on {run.record.data.name}"))
