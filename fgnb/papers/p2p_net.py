@@ -80,7 +80,7 @@ def _parts_to_whole(num_parts: int, width: int) -> nn.Module:
     return nn.Sequential(nn.Linear(num_parts * width, width), nn.ELU(), nn.Linear(width, width))
 
 
-# %% ../../nbs/papers/p2p_net.ipynb #a5737375
+# %% ../../nbs/papers/p2p_net.ipynb #1880c89a
 class P2PNet(Method):
     name = "p2p-net"
     title = "P2P-Net"
@@ -103,7 +103,8 @@ class P2PNet(Method):
         stages = (-3, -2, -1) if recipe.curriculum else (-1,)
         self.backbone = Backbone(recipe.backbone, recipe.pretrained, stages)
         if recipe.normalisation == "half":
-            self.backbone.mean.fill_(0.5), self.backbone.std.fill_(0.5)
+            self.backbone.mean.fill_(0.5)
+            self.backbone.std.fill_(0.5)
         count, hidden = recipe.num_parts, recipe.hidden_width
         width = round(self.backbone.channels * recipe.vector_share)
         self.heads["stages"] = StageHeads(

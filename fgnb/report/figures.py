@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["curves", "confusions", "sample", "gallery"]
 
-# %% ../../nbs/report/figures.ipynb #f8520815
+# %% ../../nbs/report/figures.ipynb #cb6bebda
 import math
 from pathlib import Path
 
@@ -32,6 +32,10 @@ def curves(histories: dict[str, pd.DataFrame]) -> Figure:
         sns.lineplot(table, x="epoch", y=key, hue="model", marker="o", legend=legend, ax=axis)
         axis.set(title=title, ylabel=None, ylim=(0, 1.08 * table[key].max() or 1))
         axis.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    figure.legend(
+        *axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
+    )
+    axes[0].get_legend().remove()
     sns.despine(figure)
     return figure
 
