@@ -85,6 +85,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'fgnb/engine/acceleration.py'),
                                           'fgnb.engine.acceleration.Acceleration.layout': ( 'engine/acceleration.html#acceleration.layout',
                                                                                             'fgnb/engine/acceleration.py'),
+                                          'fgnb.engine.acceleration.Acceleration.place': ( 'engine/acceleration.html#acceleration.place',
+                                                                                           'fgnb/engine/acceleration.py'),
                                           'fgnb.engine.acceleration.Acceleration.stage': ( 'engine/acceleration.html#acceleration.stage',
                                                                                            'fgnb/engine/acceleration.py'),
                                           'fgnb.engine.acceleration.Replayed': ( 'engine/acceleration.html#replayed',

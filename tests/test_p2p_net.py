@@ -15,9 +15,11 @@ from scipy.stats import entropy
 
 import fgnb
 from fgnb.engine.acceleration import Acceleration
+from fgnb.engine.prediction import Predictor
 from fgnb.ideas.alignment import Aligner, reorder
 from fgnb.ideas.curriculum import smoothed_loss
 from fgnb.papers.p2p_net import PAPER, P2PNet, regulariser
+from fgnb.report.p2p_net import class_maps
 
 
 def aligner_at(centres):
@@ -124,6 +126,14 @@ def test_prediction_runs_the_image_branch_alone():
     assert passes == [4]
     method.explain(batch.images)
     assert passes == [4, 4, 4 * PAPER.num_parts]
+
+
+@pytest.mark.parametrize("parts", ["regularise", "concatenate"])
+def test_grad_cam_reads_the_whole_photos_last_map(parts):
+    method, batch = make("p2p-net", "paper", image_size=96, parts=parts)
+    predictor = Predictor(method, list("abc"), Acceleration(CPU, tuned=True))
+    maps = class_maps(predictor, batch.images, list("abbc"))
+    assert maps.shape == (4, 3, 3) and maps.min() >= 0 and maps.any()
 
 
 def test_centres_are_saved_and_explain_adds_the_parts(birds):

@@ -99,6 +99,15 @@ def test_bad_settings_stop_before_anything_is_written(birds, tmp_path, settings,
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("paper", ["nts-net", "p2p-net", "ws-dan"])
+def test_crops_too_small_for_the_backbone_stop_before_anything_is_written(paper, birds, tmp_path):
+    settings = TINY | {"backbone": "inception_v3", "image_size": 96, "crop_share": 0.2}
+    unused_in_prediction = {"nts-net": {"num_parts": 0}, "ws-dan": {"refine": False}}
+    with pytest.raises(UserError, match="cannot use 'inception_v3'"):
+        fgnb.train(paper, birds, "run", **settings, **unused_in_prediction.get(paper, {}))
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_broken_test_photo_stops_the_run_before_training(birds, tmp_path):
     for split in ("train", "test"):
         shutil.copytree(birds, tmp_path / "data" / split)

@@ -13,6 +13,7 @@ from scipy.ndimage import find_objects, zoom
 
 import fgnb
 from fgnb.engine.acceleration import Acceleration
+from fgnb.engine.prediction import Predictor
 from fgnb.engine.trainer import Step
 from fgnb.ideas.attention_augmentation import (
     crop_regions,
@@ -149,6 +150,17 @@ def test_variants(recipe, settings, terms):
     losses.pop("centre")
     assert sum(losses.values()).item() == pytest.approx(np.log(method.num_classes))  # their mean
     assert (method.eval().explain(batch.images).first_logits is None) != method.recipe.refine
+
+
+@pytest.mark.parametrize(
+    ("backbone", "side", "cells"),
+    [("vgg11", 64, 2), ("test_vit", 160, 10), ("swin_tiny_patch4_window7_224", 224, 7)],
+)
+def test_other_kinds_of_backbone(backbone, side, cells):
+    method, batch = make("ws-dan", "paper", backbone=backbone, image_size=side)
+    method = Predictor(method, list("abc"), Acceleration(CPU, tuned=True)).method
+    with torch.no_grad():
+        assert method.glance(batch.images[:1]).attention_maps.shape == (1, 32, cells, cells)
 
 
 def test_refinement_averages_probabilities():

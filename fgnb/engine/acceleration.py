@@ -12,7 +12,7 @@ __all__ = [
     "Replayed",
 ]
 
-# %% ../../nbs/engine/acceleration.ipynb #6f9905ab
+# %% ../../nbs/engine/acceleration.ipynb #f8d653c0
 import platform
 import re
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .recipe import Runtime
 from ..errors import UserError
@@ -46,7 +46,7 @@ def has_bfloat16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-# %% ../../nbs/engine/acceleration.ipynb #faaf4280
+# %% ../../nbs/engine/acceleration.ipynb #fde87ebd
 @dataclass(frozen=True)
 class Acceleration:
     """How to run a model. With only a device given, every measure is off: this is `plain`."""
@@ -72,6 +72,12 @@ class Acceleration:
     @property
     def layout(self) -> torch.memory_format:
         return torch.channels_last if self.tuned else torch.contiguous_format
+
+    def place(self, model: nn.Module) -> None:
+        """Move a model to the device, with its convolutions in our layout."""
+        for layer in model.to(self.device).modules():
+            if isinstance(layer, nn.Conv2d):  # other layers may hold tensors with no such layout
+                layer.to(memory_format=self.layout)  # type: ignore
 
     def autocast(self) -> torch.autocast:
         # A cached cast would outlive the capture of a CUDA graph.

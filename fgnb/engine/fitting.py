@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["Plan", "build", "training_photos", "fit"]
 
-# %% ../../nbs/engine/fitting.ipynb #3c9d05ac
+# %% ../../nbs/engine/fitting.ipynb #77756429
 import gc
 import json
 import math
@@ -21,7 +21,7 @@ from ..data.loading import PhotoStore, read_all
 from ..data.records import Records, fingerprint
 from .acceleration import Acceleration, describe_device
 from .evaluation import score
-from .method import Method
+from .method import Batch, Method
 from .prediction import Predictor
 from .provenance import commit, versions
 from .recipe import Recipe, Runtime, shown
@@ -99,15 +99,17 @@ class Plan:
         return "\n".join(lines)
 
 
-# %% ../../nbs/engine/fitting.ipynb #00959f22
+# %% ../../nbs/engine/fitting.ipynb #2fb95fa3
 def build(plan: Plan) -> Method:
     """The untrained model, tried on one blank image."""
     recipe = plan.recipe
     with seeded(plan.acceleration.device, recipe.seed):
         method = plan.method(recipe, len(plan.records.classes))
+    blank = Batch(torch.zeros(1, 3, recipe.view_side, recipe.view_side), torch.tensor([0]))
     try:
-        with torch.no_grad():
-            method.eval()(torch.zeros(1, 3, recipe.view_side, recipe.view_side))
+        with torch.no_grad(), seeded(plan.acceleration.device, recipe.seed):
+            method.eval().explain(blank.images)
+            method.losses(blank)  # may cut crops that prediction does not
     except (RuntimeError, AssertionError) as error:
         raise UserError(
             f"{plan.method.title} cannot use '{recipe.backbone}' at image_size="

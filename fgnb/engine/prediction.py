@@ -44,13 +44,13 @@ def folded(method: Method, bfloat16: bool) -> Method:
     return method
 
 
-# %% ../../nbs/engine/prediction.ipynb #96eca25b
+# %% ../../nbs/engine/prediction.ipynb #28f318ee
 class Predictor:
     """A method as it is now, with the names of its classes, on a device."""
 
     def __init__(self, method: Method, classes: list[str], acceleration: Acceleration) -> None:
         method = folded(method, acceleration.bfloat16) if acceleration.tuned else method.eval()
-        method.to(acceleration.device, memory_format=acceleration.layout)  # type: ignore
+        acceleration.place(method)
         self.method, self.classes, self.acceleration = method, classes, acceleration
         self.view = method.recipe.view
         self.batch_size = BATCH_SIZES[acceleration.device.type]

@@ -50,13 +50,13 @@ def make_optimiser(method: Method, acceleration: Acceleration) -> torch.optim.Op
     return torch.optim.AdamW(groups, betas=betas, capturable=acceleration.graphed, fused=fused)
 
 
-# %% ../../nbs/engine/trainer.ipynb #8d2c20e6
+# %% ../../nbs/engine/trainer.ipynb #b32287b5
 class Step:
     """Trains `method` on one batch at each call, and gives its loss terms in `names`' order."""
 
     def __init__(self, method: Method, acceleration: Acceleration) -> None:
         self.method, self.acceleration = method, acceleration
-        method.to(acceleration.device, memory_format=acceleration.layout)  # type: ignore
+        acceleration.place(method)
         self.optimiser = make_optimiser(method, acceleration)
         self.rates = [float(group["lr"]) for group in self.optimiser.param_groups]
         self.names: list[str] = []

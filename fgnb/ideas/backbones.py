@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ["Backbone"]
 
-# %% ../../nbs/ideas/backbones.ipynb #b84d674b
+# %% ../../nbs/ideas/backbones.ipynb #4e33cdfe
 import logging
 
 import timm
 import torch
 from torch import Tensor, nn
+from torchvision.ops import Permute
 
 from ..errors import UserError, some, unknown
 
@@ -45,7 +46,7 @@ def _create(name: str, pretrained: bool, stages: tuple[int, ...]) -> nn.Module:
         hub.disabled = was_disabled
 
 
-# %% ../../nbs/ideas/backbones.ipynb #b2a9d72c
+# %% ../../nbs/ideas/backbones.ipynb #35141bbc
 class Backbone(nn.Module):
     """A timm network that gives the maps of some `stages`. The last has `channels` features."""
 
@@ -57,6 +58,8 @@ class Backbone(nn.Module):
         self.net = _create(name, pretrained, stages)
         self.stage_channels: list[int] = self.net.feature_info.channels()  # type: ignore
         self.channels = self.stage_channels[-1]
+        last = getattr(self.net, "output_fmt", None) == "NHWC"  # as Swin gives its maps
+        self.channels_first = Permute([0, 3, 1, 2]) if last else nn.Identity()
         for statistic in ("mean", "std"):
             values = self.net.pretrained_cfg[statistic]  # type: ignore
             self.register_buffer(statistic, torch.tensor(values).view(3, 1, 1))
@@ -67,7 +70,7 @@ class Backbone(nn.Module):
 
     def maps(self, normalised: Tensor) -> list[Tensor]:
         """A feature map for each stage, shallow first."""
-        return self.net(normalised)
+        return [self.channels_first(features) for features in self.net(normalised)]
 
     def forward(self, normalised: Tensor) -> Tensor:
         """The last feature map: `(B, channels, h, w)`."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["aligned_parts", "class_maps", "grad_cams", "image_vectors", "tsne", "sections"]
 
-# %% ../../nbs/report/p2p_net.ipynb #16b8a9bf
+# %% ../../nbs/report/p2p_net.ipynb #f6bc1488
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from torch import Tensor
 from ..data.photos import Photo, read_photo
 from ..engine.prediction import Predictor
 from ..ideas.attention_augmentation import enlarge
+from ..ideas.backbones import Backbone
 from ..ideas.grad_cam import grad_cam
 from ..papers.p2p_net import P2PNet
 from .drawing import REGION_COLOURS, Section, draw_boxes, draw_view, panels
@@ -43,15 +44,17 @@ def aligned_parts(predictions: pd.DataFrame, root: Path) -> Figure:
     return figure
 
 
-# %% ../../nbs/report/p2p_net.ipynb #2397a389
+# %% ../../nbs/report/p2p_net.ipynb #18eaf36a
 def class_maps(predictor: Predictor, images: Tensor, labels: Sequence[str]) -> Tensor:
     """The `(B, h, w)` Grad-CAM of a model that makes one pass over the whole photo first."""
     maps: list[Tensor] = []
-    network = predictor.method.get_submodule("backbone.net")
-    hook = network.register_forward_hook(lambda _, __, output: maps.append(output[-1]))
+    backbone = predictor.method.get_submodule("backbone")
+    assert isinstance(backbone, Backbone)
+    hook = backbone.channels_first.register_forward_hook(lambda _, __, out: maps.append(out))
     with hook, predictor.acceleration.autocast():
         logits = predictor.method(images).logits
-    return grad_cam(maps[0], logits[range(len(labels)), list(map(predictor.classes.index, labels))])
+    last = maps[len(backbone.stage_channels) - 1]
+    return grad_cam(last, logits[range(len(labels)), list(map(predictor.classes.index, labels))])
 
 
 def grad_cams(predictors: Mapping[str, Predictor], rows: pd.DataFrame, root: Path) -> Figure:
