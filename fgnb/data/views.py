@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ["Heat", "View"]
 
-# %% ../../nbs/data/views.ipynb #e577d3b3
+# %% ../../nbs/data/views.ipynb #8a13ac95
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 
@@ -26,6 +27,11 @@ class View(NamedTuple):
     @property
     def margin(self) -> int:
         return (self.stored - self.side) // 2
+
+    @property
+    def box(self) -> Tensor:
+        """The whole view, as an `xyxy` box in its own pixels."""
+        return torch.tensor([0, 0, self.side, self.side])
 
     def centre(self, squares: Tensor) -> Tensor:
         """The middle of `(B, 3, stored, stored)` bytes, as floats in [0, 1]."""

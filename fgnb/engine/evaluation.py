@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ["score"]
 
-# %% ../../nbs/engine/evaluation.ipynb #f2e30877
+# %% ../../nbs/engine/evaluation.ipynb #ad96e63e
 import numpy as np
 import pandas as pd
-import torch
 
 from ..data.records import Records
 from .prediction import Predictor
@@ -24,7 +23,7 @@ def _where_it_looked(
     regions = np.array(predictions["regions"].tolist()) / scale[:, None]
     objects, heads = (np.stack(table[k]) / scale if k in table else None for k in ("box", "head"))
     if method.finds == "object":
-        whole = view.to_fractions(torch.tensor([0, 0, view.side, view.side])).numpy()
+        whole = view.to_fractions(view.box).numpy()
         return {} if objects is None else localisation_error(regions[:, 0], whole, objects)
     anchors = view.to_fractions(method.candidate_regions()).cpu().numpy()
     rates = localisation(regions, anchors, objects, heads)

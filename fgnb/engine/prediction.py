@@ -44,7 +44,7 @@ def folded(method: Method, bfloat16: bool) -> Method:
     return method
 
 
-# %% ../../nbs/engine/prediction.ipynb #28f318ee
+# %% ../../nbs/engine/prediction.ipynb #8864f6b1
 class Predictor:
     """A method as it is now, with the names of its classes, on a device."""
 
@@ -64,9 +64,9 @@ class Predictor:
         return self.acceleration.stage(torch.from_numpy(squares).permute(0, 3, 1, 2)), sizes
 
     def images(self, files: Sequence[Path]) -> Tensor:
-        """The views that the model is given of a few files."""
-        squares = torch.from_numpy(np.stack([read_square(f, self.view.stored)[0] for f in files]))
-        return self._views(squares.permute(0, 3, 1, 2))
+        """The views that the model is given of at most `batch_size` files."""
+        squares, _ = self._read(files)
+        return self._views(squares[: len(files)])
 
     def _views(self, squares: Tensor) -> Tensor:
         images = self.view.centre(squares.to(self.acceleration.device, non_blocking=True))
@@ -91,8 +91,7 @@ class Predictor:
         if answer.first_logits is not None:
             row["first_label"] = self.classes[answer.first_logits[i].argmax()]
         if answer.heat is not None:
-            whole = torch.tensor([0, 0, self.view.side, self.view.side])
-            row["heat"] = Heat(answer.heat[i].numpy(), self._in_photo(whole, size))
+            row["heat"] = Heat(answer.heat[i].numpy(), self._in_photo(self.view.box, size))
         return row
 
     def __call__(

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ["holds", "centred_on", "localisation", "heads_by_slot", "localisation_error"]
 
-# %% ../../nbs/metrics/localisation.ipynb #45da8cdd
+# %% ../../nbs/metrics/localisation.ipynb #8ad0cfe8
+from collections.abc import Callable
+
 import numpy as np
 
 
@@ -21,7 +23,13 @@ def centred_on(regions: np.ndarray, objects: np.ndarray) -> np.ndarray:
     return holds(objects, np.concatenate([centres, centres], axis=-1))
 
 
-# %% ../../nbs/metrics/localisation.ipynb #c2a03486
+# %% ../../nbs/metrics/localisation.ipynb #848f7856
+def _on_other_photos(measure: Callable, chosen: np.ndarray, boxes: np.ndarray) -> float:
+    """The mean of `measure` over each of `(N, 4)` chosen boxes and every other photo's true one."""
+    all_pairs = sum(measure(chosen, box).sum() for box in boxes)
+    return (all_pairs - measure(chosen, boxes).sum()) / (len(boxes) * (len(boxes) - 1))
+
+
 def localisation(
     regions: np.ndarray,
     anchors: np.ndarray,
@@ -41,9 +49,8 @@ def localisation(
         found = {f"region{rank}": column.mean() for rank, column in enumerate(hits.T, 1)}
         found["any_region"] = hits.any(axis=1).mean()
         found["random_anchor"] = np.mean([hit(anchors, box).mean() for box in boxes])
-        if (count := len(boxes)) > 1:
-            all_pairs = sum(hit(chosen[:, 0], box).sum() for box in boxes)
-            found["other_photo"] = (all_pairs - hits[:, 0].sum()) / (count * (count - 1))
+        if len(boxes) > 1:
+            found["other_photo"] = _on_other_photos(hit, chosen[:, 0], boxes)
         rates |= {f"{name}_{measure}": 100 * float(rate) for name, rate in found.items()}
     return rates
 
@@ -57,7 +64,7 @@ def heads_by_slot(regions: np.ndarray, order: np.ndarray, heads: np.ndarray) -> 
     return {f"slot{slot}_holds_head": 100 * float(column.mean()) for slot, column in columns}
 
 
-# %% ../../nbs/metrics/localisation.ipynb #705637c7
+# %% ../../nbs/metrics/localisation.ipynb #aac70529
 def _misses(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     low = np.maximum(first[..., :2], second[..., :2])
     shared = (np.minimum(first[..., 2:], second[..., 2:]) - low).clip(min=0).prod(axis=-1)
@@ -70,12 +77,10 @@ def localisation_error(
 ) -> dict[str, float]:
     """Errors in per cent of `(N, 4)` boxes against true ones, where those are not NaN."""
     known = ~np.isnan(objects).any(axis=1)
-    found, objects, count = found[known], objects[known], known.sum()
-    if not count:
+    if not known.any():
         return {}
-    own = _misses(found, objects)
-    rates = {"": own.mean(), "whole_view_": _misses(view, objects).mean()}
-    if count > 1:
-        all_pairs = sum(_misses(found, box).sum() for box in objects)
-        rates["other_photo_"] = (all_pairs - own.sum()) / (count * (count - 1))
+    found, objects = found[known], objects[known]
+    rates = {"": _misses(found, objects).mean(), "whole_view_": _misses(view, objects).mean()}
+    if len(objects) > 1:
+        rates["other_photo_"] = _on_other_photos(_misses, found, objects)
     return {f"{name}localisation_error": 100 * float(rate) for name, rate in rates.items()}
