@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ["train", "draw_prediction", "Model", "load", "evaluate"]
 
-# %% ../nbs/api.ipynb #c14f595e
-from collections.abc import Iterable
+# %% ../nbs/api.ipynb #e60b3a79
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,12 @@ from matplotlib.figure import Figure
 from safetensors.torch import load_file
 
 from .data.photos import find_photos, read_photo
-from .data.records import with_digests
+from .data.records import Records, with_digests
 from .data.sources import open_data
 from .engine.acceleration import Acceleration
-from .engine.evaluation import score
+from .engine.evaluation import score, score_together
 from .engine.fitting import fit
-from .engine.prediction import Predictor
+from .engine.prediction import Predictor, row_per_label
 from .engine.recipe import runtime_from
 from .engine.runs import Run, reading
 from .errors import UserError
@@ -42,7 +42,7 @@ def train(
     return fit(plan_run(paper, data, out, recipe, settings))
 
 
-# %% ../nbs/api.ipynb #09b2a1a7
+# %% ../nbs/api.ipynb #ae7eb3a9
 def _files(photos: str | Path | Iterable[str | Path]) -> list[Path]:
     files = []
     for name in [photos] if isinstance(photos, str | Path) else photos:
@@ -57,9 +57,7 @@ def _files(photos: str | Path | Iterable[str | Path]) -> list[Path]:
 
 def draw_prediction(row: Any) -> Figure:
     """The picture for one row of `Model.explanations`."""
-    photo = read_photo(row.path, at_least=600)
-    title = f"{row.label} ({row.confidence:.0%})"
-    return explanation(photo, row.regions, title, getattr(row, "heat", None))
+    return explanation(read_photo(row.path, at_least=600), row)
 
 
 class Model:
@@ -72,11 +70,12 @@ class Model:
         """A row for each photo in some files or folders: path, label, confidence and regions.
 
         Confidence is from 0 to 1. Regions are `xyxy` boxes in the photo's pixels, best first.
+        A multi-label run gives a row for each label of each photo.
         """
-        return self._table(photos, explain=False)[["path", "label", "confidence", "regions"]]
+        return row_per_label(self._table(photos, explain=False))
 
     def explanations(self, photos: str | Path | Iterable[str | Path]) -> pd.DataFrame:
-        """The answers of `predict` with all that lies behind them, such as P2P-Net's parts."""
+        """A row for each photo, with all that lies behind its answer, such as P2P-Net's parts."""
         return self._table(photos, explain=True)
 
     def _table(self, photos: str | Path | Iterable[str | Path], explain: bool) -> pd.DataFrame:
@@ -92,37 +91,80 @@ class Model:
         return draw_prediction(next(self.explanations(photo).itertuples()))
 
 
-# %% ../nbs/api.ipynb #9f931b63
-def load(run: str | Path | Run, device: str = "auto", precision: str = "auto") -> Model:
-    """Open a finished run. Nothing is downloaded."""
+# %% ../nbs/api.ipynb #774d2435
+def load(
+    run: str | Path | Run, device: str = "auto", precision: str = "auto", views: int | None = None
+) -> Model:
+    """Open a finished run. Nothing is downloaded. `views` overrules RARL's setting."""
     runtime = runtime_from({"device": device, "precision": precision})
     run = run if isinstance(run, Run) else Run.open(run)
     if not run.metrics:
         raise UserError(f"The run in {run.folder} is unfinished. Repeat its command to resume it.")
     kind = find_method(run.record.paper)
     recipe = type(kind.recipes["paper"])().changed(run.record.recipe | {"pretrained": False})
+    if views is not None:
+        if not hasattr(recipe, "views"):
+            raise UserError(f"{kind.title} predicts from one view, and takes no `views`.")
+        recipe = recipe.changed({"views": views})
     method = kind(recipe, len(run.record.classes))
     with reading(run.folder / "model.safetensors") as file:
         method.load_weights(load_file(file))
-    return Model(run, Predictor(method, run.record.classes, Acceleration.choose(runtime)))
+    acceleration, record = Acceleration.choose(runtime), run.record
+    return Model(run, Predictor(method, record.classes, acceleration, record.threshold))
 
 
-# %% ../nbs/api.ipynb #288b6e29
-def evaluate(
-    run: str | Path | Run, data: str | Path, device: str = "auto", precision: str = "auto"
-) -> dict[str, float]:
-    """Score a run on labelled photos. Rates are in per cent."""
-    records, model = open_data(data), load(run, device, precision)
-    if "split" in records.table:
-        records = records.scored() or records
-    record, known, table = model.run.record, model.run.table("photos"), with_digests(records).table
-    training = ["train", "val"] if record.recipe["val_share"] else ["train"]
-    seen = set(known["digest"][known["split"].isin(training)])
-    used = table["digest"].isin(
-        seen - set(known["digest"][known["split"] == record.data.scored_on])
+# %% ../nbs/api.ipynb #c9b076c1
+def _split_to_score(records: Records, split: str | None) -> Records:
+    if "split" not in records.table and split is None:
+        return records
+    chosen = (
+        records.scored()
+        if split is None
+        else records.part(split)
+        if "split" in records.table
+        else None
     )
+    if chosen and split is None and "test" in records.unlabelled:
+        say("The test split has no labels, so val is scored.")
+    if chosen:
+        return chosen
+    if refused := [name for name in records.unlabelled if split in (None, name)]:
+        raise UserError(f"The {refused[0]} split of {records.name} has no labels to score against.")
+    if split:
+        raise UserError(f"{records.name} has no split '{split}'.")
+    return records
+
+
+def _unseen(records: Records, runs: list[Run]) -> Records:
+    table, seen = with_digests(records).table, set[str]()
+    for run in runs:
+        known, scored_on = run.table("photos"), run.record.data.scored_on
+        held_out = run.record.recipe["val_share"] or run.record.threshold is not None
+        used = known["split"].isin(["train", "tune", "val"] if held_out else ["train"])
+        seen |= set(known["digest"][used]) - set(known["digest"][known["split"] == scored_on])
+    used = table["digest"].isin(seen)
     if used.all():
-        raise UserError(f"The run has trained on every photo in {data}. None is left to score.")
+        raise UserError(
+            f"The run has trained on every photo in {records.root}. None is left to score."
+        )
     if used.any():
         say(f"Leaving out {used.sum():,} photos that the run has used in training.")
-    return score(model.predictor, replace(records, table=table[~used]))[0]
+    return replace(records, table=table[~used])
+
+
+def evaluate(
+    run: str | Path | Run | Sequence[str | Path | Run],
+    data: str | Path,
+    device: str = "auto",
+    precision: str = "auto",
+    views: int | None = None,
+    split: str | None = None,
+) -> dict[str, float]:
+    """Score a run on labelled photos, or the mean of several runs. Rates are in per cent."""
+    runs = [run] if isinstance(run, str | Path | Run) else run
+    models = [load(each, device, precision, views) for each in runs]
+    records = open_data(data, multilabel=any(model.predictor.rule for model in models))
+    records = _unseen(_split_to_score(records, split), [model.run for model in models])
+    if len(models) == 1:
+        return score(models[0].predictor, records)[0]
+    return score_together([model.predictor for model in models], records)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["ROUNDS", "rates", "yardstick", "time_method", "benchmark", "summary"]
 
-# %% ../nbs/bench.ipynb #0822a62b
+# %% ../nbs/bench.ipynb #06d3f847
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -24,8 +24,7 @@ from .engine.fitting import Plan, build, training_photos
 from .engine.prediction import Predictor
 from .engine.recipe import runtime_from
 from .engine.trainer import Step, train_epoch
-from .papers.catalogue import METHODS
-from .planning import plan_run
+from .planning import papers_for, plan_run
 from .progress import say
 
 ROUNDS = 3
@@ -69,7 +68,7 @@ def yardstick(device: torch.device) -> dict[str, float]:
     return {"batch": size, **rates({"train": train, "predict": predict}, size * steps, device)}
 
 
-# %% ../nbs/bench.ipynb #bb1e0e11
+# %% ../nbs/bench.ipynb #74a6d77b
 def time_method(plan: Plan, count: int) -> list[dict[str, Any]]:
     """Rows for training and for prediction, on `count` of the plan's training photos."""
     device, training = plan.acceleration.device, plan.records.part("train")
@@ -85,7 +84,9 @@ def time_method(plan: Plan, count: int) -> list[dict[str, Any]]:
         photos, labels = training_photos(replace(plan, records=sample, runtime=runtime))
         step = Step(build(plan), acceleration)
         jobs["train"][mode] = partial(train_epoch, step, photos, labels, 1, lambda: None)
-        predictor = Predictor(build(plan), plan.records.classes, acceleration)
+        predictor = Predictor(
+            build(plan), plan.records.classes, acceleration, plan.record.threshold
+        )
         jobs["predict"][mode] = partial(predictor, sample.files, "")
     about = {"paper": plan.method.name, "acceleration": str(plan.acceleration), "photos": count}
     return [about | {"task": task, **rates(both, count, device)} for task, both in jobs.items()]
@@ -98,12 +99,13 @@ def benchmark(
     settings: Mapping[str, Any],
     photos: int | None = None,
 ) -> dict[str, Any]:
-    """Time some methods, by default all. Weights are random, which changes no speed."""
+    """Time some methods, by default all that fit. Weights are random, which changes no speed."""
     device = choose_device(runtime_from({"device": settings.get("device", "auto")}).device)
     on_gpu = device.type == "cuda"
-    settings = {"pretrained": False, "compile": on_gpu, **settings}  # as in a long run
+    settings = {"compile": on_gpu, **settings}  # as in a long run
     recipe = recipe or ("paper" if on_gpu else "quick")
-    plans = [plan_run(paper, data, None, recipe, settings) for paper in papers or METHODS]
+    plans = [plan_run(paper, data, None, recipe, settings) for paper in papers or papers_for(data)]
+    plans = [replace(plan, recipe=plan.recipe.changed({"pretrained": False})) for plan in plans]
     first = plans[0]
     say("Timing the yardstick")
     measure, rows = yardstick(device), []

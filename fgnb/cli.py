@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["app", "replicate", "train", "evaluate", "predict", "bench", "main"]
 
-# %% ../nbs/cli.ipynb #db995327
+# %% ../nbs/cli.ipynb #3e2dd144
 import json
 import os
 import sys
@@ -25,7 +25,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_DATA_HELP = "toy, cub, or a folder in CUB's layout or with a folder per class."
+_DATA_HELP = (
+    "toy, toy-scenes, cub, voc2007, voc2012, coco2014, or a folder: one for each class, "
+    "or laid out as CUB, VOC or COCO."
+)
 _Run = Annotated[Path, Argument(help="A run folder.")]
 _Recipe = Annotated[
     str | None, Option(help="paper, fast (the default on a GPU) or quick (the default on a CPU).")
@@ -34,6 +37,7 @@ _Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")
 ]
 _Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+_Views = Annotated[int | None, Option(help="For RARL, 1 or 10. By default as in its recipe.")]
 
 
 def _parse(pairs: list[str] | None) -> dict[str, str]:
@@ -51,7 +55,7 @@ def _print_metrics(metrics: dict[str, float]) -> None:
         print(f"{name:<31}{round(value, 1):>7}")
 
 
-# %% ../nbs/cli.ipynb #db3d657c
+# %% ../nbs/cli.ipynb #907784c9
 @app.command()
 def replicate(
     papers: Annotated[list[str] | None, Argument(help="Such as nts-net. By default all.")] = None,
@@ -69,7 +73,7 @@ def replicate(
 
 @app.command()
 def train(
-    paper: Annotated[str, Argument(help="nts-net, p2p-net, ws-dan or baseline.")],
+    paper: Annotated[str, Argument(help="nts-net, p2p-net, ws-dan, rarl or baseline.")],
     data: Annotated[str, Argument(help=_DATA_HELP)] = "toy",
     out: Annotated[Path | None, Option(help="The run folder.")] = None,
     recipe: _Recipe = None,
@@ -90,18 +94,23 @@ def evaluate(
     data: Annotated[str, Argument(help=_DATA_HELP)] = "toy",
     as_json: Annotated[bool, Option("--json", help="Print one flat JSON object.")] = False,
     device: _Device = "auto",
+    views: _Views = None,
+    split: Annotated[str | None, Option(help="By default test, or failing that val.")] = None,
+    others: Annotated[
+        list[Path] | None, Option("--with", help="A multi-label run to average with. Repeatable.")
+    ] = None,
 ) -> None:
     """Score a run on labelled photos."""
     from fgnb import api
 
-    metrics = api.evaluate(run, data, device)
+    metrics = api.evaluate([run, *(others or [])], data, device, views=views, split=split)
     if as_json:
         print(json.dumps(metrics))
     else:
         _print_metrics(metrics)
 
 
-# %% ../nbs/cli.ipynb #b05fcd0f
+# %% ../nbs/cli.ipynb #bc8c9308
 @app.command()
 def predict(
     run: _Run,
@@ -109,17 +118,19 @@ def predict(
     out: Annotated[Path | None, Option(help="A .csv file. By default standard output.")] = None,
     draw: Annotated[Path | None, Option(help="A folder for pictures of where it looked.")] = None,
     device: _Device = "auto",
+    views: _Views = None,
 ) -> None:
     """Label photos."""
     if out and out.suffix.lower() != ".csv":  # a slip of the hand must not overwrite a photo
         raise UserError(f"--out takes a file whose name ends in .csv, not '{out}'.")
     from fgnb.api import draw_prediction, load
+    from fgnb.engine.prediction import row_per_label
     from fgnb.files import to_csv, write_atomically
     from fgnb.progress import progress
 
-    model = load(run, device)
+    model = load(run, device, views=views)
     table = model.explanations(photos) if draw else model.predict(photos)
-    text = to_csv(table[["path", "label", "confidence"]].round(4))
+    text = to_csv(row_per_label(table)[["path", "label", "confidence"]].round(4))
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(out, "\ufeff" * (not text.isascii()) + text)  # Excel needs the mark

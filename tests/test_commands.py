@@ -4,28 +4,12 @@ import csv
 import json
 import os
 import shutil
-import sys
 import zipfile
 
 import pytest
 from conftest import ROOT, TINY, TINY_FLAGS, program
 
-from fgnb.cli import main
-
 NOTEBOOK = ROOT / "nbs" / "experiments" / "replicate.ipynb"
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs `fgnb` in this process, and gives what it printed and its error message, if any."""
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["fgnb", *map(str, words)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return capsys.readouterr().out, stop.value.code
-
-    return run
 
 
 def assert_one_message(result, cause):
@@ -129,6 +113,7 @@ def test_replicate_from_a_wheel_on_a_users_folder(tmp_path, birds):
     assert json.loads(page.with_name("run.json").read_text())["commit"] is None
     for paper, figures, headings in [
         ("p2p-net", 7, ["Parts across poses", "Grad-CAM", "With and without the regulariser"]),
+        ("rarl", 3, []),
         ("ws-dan", 6, ["Single attention maps", "The object map and the closer look"]),
     ]:
         (report,) = (file.read_text() for file in tmp_path.rglob(f"{paper}/report.html"))

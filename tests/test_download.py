@@ -3,16 +3,18 @@
 import runpy
 import tarfile
 import threading
+import zipfile
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pooch
 import pytest
-from conftest import ROOT
+from conftest import ROOT, voc_xml
 
 from fgnb import UserError
-from fgnb.data import cub
-from fgnb.data.download import fetch_archive
+from fgnb.data.benchmarks import BENCHMARKS
+from fgnb.data.download import Archive, fetch
+from fgnb.data.sources import open_data
 
 
 @pytest.fixture
@@ -23,12 +25,18 @@ def serve(tmp_path):
     server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site))
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
 
-    def pack(members):
-        with tarfile.open(site / "set.tgz", "w:gz") as archive:
-            for name, text in members.items():
-                (site / "member").write_text(text)
-                archive.add(site / "member", name)
-        return f"http://127.0.0.1:{server.server_port}/set.tgz", pooch.file_hash(site / "set.tgz")
+    def pack(members, name="set.tgz"):
+        if name.endswith(".zip"):
+            with zipfile.ZipFile(site / name, "w") as archive:
+                for member, text in members.items():
+                    archive.writestr(member, text)
+        else:
+            with tarfile.open(site / name, "w:gz") as archive:
+                for member, text in members.items():
+                    (site / "member").write_text(text)
+                    archive.add(site / "member", member)
+        url = f"http://127.0.0.1:{server.server_port}/{name}"
+        return Archive(url, pooch.file_hash(site / name))
 
     yield pack
     server.shutdown()
@@ -37,23 +45,45 @@ def serve(tmp_path):
 
 @pytest.mark.parametrize("fault", ["sum", "address", "member"])
 def test_a_failed_download_leaves_no_folder(serve, tmp_path, fault):
-    url, checksum = serve({"set/a": "a", "../../escaped" if fault == "member" else "set/b": "b"})
+    sound = serve({"set/a": "a"}, "first.zip")
+    url, checksum, _ = serve({"../../escaped" if fault == "member" else "set/b": "b"})
+    faulty = Archive(url + "x" * (fault == "address"), "0" * 64 if fault == "sum" else checksum)
     with pytest.raises(UserError, match="Cannot fetch"):
-        fetch_archive(
-            url + "x" if fault == "address" else url,
-            "0" * 64 if fault == "sum" else checksum,
-            tmp_path / "data" / "set",
-        )
-    assert {file.name for file in (tmp_path / "data").iterdir()} <= {"set.tgz"}
+        fetch([sound, faulty], tmp_path / "data", "set")
+    assert {file.name for file in (tmp_path / "data").iterdir()} <= {"first.zip", "set.tgz"}
     assert not (tmp_path / "escaped").exists()
 
 
-def test_the_cub_script_unpacks_and_refuses_less_than_the_whole_set(serve, tmp_path, monkeypatch):
-    lists = ["images", "classes", "image_class_labels", "train_test_split"]
-    url, checksum = serve({f"{cub.FOLDER}/{name}.txt": "1 1" for name in lists})
-    monkeypatch.setattr(cub, "URL", url)
-    monkeypatch.setattr(cub, "CHECKSUM", checksum)
-    monkeypatch.setattr("sys.argv", ["cub.py"])
+def voc_members(year):
+    files = {"Annotations/a.xml": voc_xml([("cat", [0, 0, 5, 5], False)]), "JPEGImages/a.jpg": ""}
+    return {f"VOCdevkit/VOC{year}/{name}": text for name, text in files.items()}
+
+
+CUB_LISTS = ["images", "classes", "image_class_labels", "train_test_split"]
+MEMBERS = {
+    "cub": {f"CUB_200_2011/{name}.txt": "1 1" for name in CUB_LISTS},
+    "voc2007": voc_members(2007),
+    "voc2012": voc_members(2012),
+    "coco2014": {
+        "annotations/instances_val2014.json": '{"images": [], "categories": []}',
+        "train2014/a.jpg": "",
+        "val2014/b.jpg": "",
+    },
+}
+
+
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_each_script_unpacks_and_refuses_less_than_the_whole_set(
+    name, serve, tmp_path, monkeypatch
+):
+    benchmark, members, local = BENCHMARKS[name], list(MEMBERS[name].items()), []
+    for index, (url, _, under) in enumerate(benchmark.archives):
+        share = dict(members[index :: len(benchmark.archives)])
+        local.append(serve(share, url.rsplit("/", 1)[-1])._replace(under=under))
+    monkeypatch.setitem(BENCHMARKS, name, benchmark._replace(archives=local))
+    monkeypatch.setattr("sys.argv", ["script"])
     with pytest.raises(SystemExit, match="not the whole set"):
-        runpy.run_path(str(ROOT / "data_scripts" / "cub.py"), run_name="__main__")
-    assert (tmp_path / "data" / cub.FOLDER / "images.txt").read_text() == "1 1"
+        runpy.run_path(str(ROOT / "data_scripts" / f"{name}.py"), run_name="__main__")
+    root = open_data(name).root
+    assert root == tmp_path / "data" / benchmark.folder
+    assert sum(file.is_file() for file in root.rglob("*")) == len(members)

@@ -5,7 +5,7 @@ from copy import deepcopy
 import pytest
 import safetensors.torch
 import torch
-from conftest import CPU, TINY, make
+from conftest import CPU, TINY, make, narrow
 
 import fgnb
 from fgnb.engine.acceleration import Acceleration
@@ -51,7 +51,9 @@ def test_the_contract(paper, recipe, birds):
     torch.testing.assert_close(loaded.explain(batch.images), together, rtol=0, atol=0)
 
     # 24 training photos leave one over from a batch of 23, and nine to predict one from eight.
-    run = fgnb.train(paper, birds, "run", recipe, **TINY, batch_size=23, device="cpu")
+    run = fgnb.train(
+        paper, birds, "run", recipe, **TINY, **narrow(paper), batch_size=23, device="cpu"
+    )
     assert run.record.data.splits["train"] == 24 and run.history.notna().all(axis=None)
     model, files = fgnb.load(run, "cpu"), sorted(birds.rglob("*.jpg"))[:9]
     answers = model.predict(files)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import TINY
+from conftest import TINY, narrow
 from PIL import Image
 from sklearn.metrics import accuracy_score, balanced_accuracy_score
 
@@ -28,6 +28,7 @@ def contents(folder):
 @pytest.mark.parametrize("paper", METHODS)
 def test_a_resumed_run_ends_bit_for_bit_the_same(paper, recipe, birds, monkeypatch, capsys):
     settings = TINY | {"recipe": recipe, "epochs": 3, "val_share": 0.2, "device": "cpu"}
+    settings |= narrow(paper)
     unbroken = fgnb.train(paper, birds, "unbroken", **settings)
     real = fitting.train_epoch
 

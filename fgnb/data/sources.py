@@ -5,33 +5,45 @@
 # %% auto #0
 __all__ = ["open_data"]
 
-# %% ../../nbs/data/sources.ipynb #e309ad3e
+# %% ../../nbs/data/sources.ipynb #54afaab5
 from pathlib import Path
 
 from . import cub
+from .benchmarks import BENCHMARKS, open_benchmark
+from .coco import read_coco
 from .folders import read_folders
 from .records import Records
+from .scenes import scenes
 from .toy import toy
-from ..errors import UserError
-from ..settings import paths
+from .voc import read_voc
+from ..errors import UserError, some
 
 
-def open_data(data: str | Path) -> Records:
-    """The records of `toy`, of a benchmark by name, or of a folder."""
-    if data == "toy":
-        return toy()
-    if data == "cub":
-        root = paths().data / cub.FOLDER
-        if not root.is_dir():
-            raise UserError(
-                f"CUB is not in {root}. Unpack {cub.URL} there, run data_scripts/cub.py from a "
-                "checkout, or give the path of your copy."
-            )
-        return cub.read_cub(root)
-    root = Path(data).expanduser().resolve()
-    if not str(data) or not root.is_dir():
-        raise UserError(f"There is no folder '{data}'. DATA is 'toy', 'cub' or a folder of photos.")
+def _read_layout(root: Path) -> Records:
     for candidate in (root, root / cub.FOLDER):
         if (candidate / "image_class_labels.txt").is_file():
             return cub.read_cub(candidate)
+    candidates = [root, *sorted(root.glob("VOC*")), *sorted(root.glob("VOCdevkit/*"))]
+    years = [c for c in candidates if (c / "Annotations").is_dir() and (c / "JPEGImages").is_dir()]
+    if len(years) > 1:
+        raise UserError(f"{root} holds several sets. Give the path of one: {some(years)}.")
+    if years:
+        return read_voc(years[0])
+    if any(root.glob("annotations/instances_*.json")) or any(root.glob("annotations/image_info_*")):
+        return read_coco(root)
     return read_folders(root)
+
+
+def open_data(data: str | Path, multilabel: bool = False) -> Records:
+    """The records of a set by name, or of a folder. With `multilabel`, `toy` is the toy scenes."""
+    if data in ("toy", "toy-scenes"):
+        return scenes() if multilabel or data == "toy-scenes" else toy()
+    if isinstance(data, str) and data in BENCHMARKS:
+        return open_benchmark(data)
+    root = Path(data).expanduser().resolve()
+    if not str(data) or not root.is_dir():
+        names = ", ".join(["toy", "toy-scenes", *BENCHMARKS])
+        raise UserError(
+            f"There is no folder '{data}'. DATA is a folder of photos, or one of {names}."
+        )
+    return _read_layout(root)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["Plan", "build", "training_photos", "fit"]
 
-# %% ../../nbs/engine/fitting.ipynb #77756429
+# %% ../../nbs/engine/fitting.ipynb #89ce68f8
 import gc
 import json
 import math
@@ -20,7 +20,8 @@ from safetensors import safe_open
 from ..data.loading import PhotoStore, read_all
 from ..data.records import Records, fingerprint
 from .acceleration import Acceleration, describe_device
-from .evaluation import score
+from .evaluation import choose_rule, score
+from .label_sets import UNCHOSEN
 from .method import Batch, Method
 from .prediction import Predictor
 from .provenance import commit, versions
@@ -51,6 +52,16 @@ class Plan:
     def steps_per_epoch(self) -> int:
         return math.ceil(len(self.records.part("train")) / self.recipe.batch_size)
 
+    @property
+    def watched(self) -> Records:
+        """What is scored after each epoch: validation photos, or a single-label set's `val`."""
+        records = self.records
+        return (
+            records.validation()
+            if records.multilabel
+            else records.validation() or records.part("val")
+        )
+
     @cached_property
     def acceleration(self) -> Acceleration:
         return Acceleration.choose(self.runtime, self.recipe.epochs * self.steps_per_epoch)
@@ -78,13 +89,14 @@ class Plan:
             versions=versions(),
             device=describe_device(self.acceleration.device),
             acceleration=str(self.acceleration),
+            threshold=UNCHOSEN[recipe.output] if records.multilabel else None,
         )
 
     def existing_run(self) -> Run | None:
         return existing_run(self.folder, self.record, type(self.recipe)().model_dump())
 
     def predictor(self, method: Method) -> Predictor:
-        return Predictor(method, self.records.classes, self.acceleration)
+        return Predictor(method, self.records.classes, self.acceleration, self.record.threshold)
 
     def __str__(self) -> str:
         record, differences = self.record, self.recipe.differences(self.method.recipes["paper"])
@@ -99,7 +111,7 @@ class Plan:
         return "\n".join(lines)
 
 
-# %% ../../nbs/engine/fitting.ipynb #2fb95fa3
+# %% ../../nbs/engine/fitting.ipynb #4c272b13
 def build(plan: Plan) -> Method:
     """The untrained model, tried on one blank image."""
     recipe = plan.recipe
@@ -108,7 +120,7 @@ def build(plan: Plan) -> Method:
     blank = Batch(torch.zeros(1, 3, recipe.view_side, recipe.view_side), torch.tensor([0]))
     try:
         with torch.no_grad(), seeded(plan.acceleration.device, recipe.seed):
-            method.eval().explain(blank.images)
+            method.eval().explain(torch.zeros(1, 3, *[recipe.test_view.side] * 2))
             method.losses(blank)  # may cut crops that prediction does not
     except (RuntimeError, AssertionError) as error:
         raise UserError(
@@ -127,7 +139,7 @@ def training_photos(plan: Plan) -> tuple[PhotoStore, torch.Tensor]:
     return photos, torch.tensor(training.targets(plan.records.classes))
 
 
-# %% ../../nbs/engine/fitting.ipynb #6b6d0684
+# %% ../../nbs/engine/fitting.ipynb #82f21b3f
 def _save_state(run: Run, step: Step, history: list[dict[str, float]]) -> None:
     run.save_tensors(
         "state", step.method.weights() | optimiser_state(step), history=json.dumps(history)
@@ -152,25 +164,27 @@ def _restore_state(run: Run, step: Step) -> list[dict[str, float]]:
 def _train(
     plan: Plan, run: Run, method: Method, photos: PhotoStore, labels: torch.Tensor
 ) -> list[dict[str, float]]:
+    method.start_from(labels)
     step = Step(method, plan.acceleration)
     history = _restore_state(run, step)
-    epochs, steps, validation = plan.recipe.epochs, plan.steps_per_epoch, plan.records.part("val")
+    epochs, steps, validation = plan.recipe.epochs, plan.steps_per_epoch, plan.watched
+    key = f"val_{run.measure}"
     with progress(plan.title, epochs * steps, "step", len(history) * steps) as bar:
         for epoch in range(len(history) + 1, epochs + 1):
             bar.set_description(f"{plan.title}, epoch {epoch}/{epochs}", refresh=False)
             start = time.perf_counter()
             losses = train_epoch(step, photos, labels, epoch, bar.update)
             history.append({"epoch": epoch, "seconds": time.perf_counter() - start, **losses})
-            if validation:
-                history[-1]["val_top1"] = score(plan.predictor(method), validation, "")[0]["top1"]
-            latest = {key: history[-1][key] for key in ("loss", "val_top1") if key in history[-1]}
+            if validation.present:
+                history[-1][key] = score(plan.predictor(method), validation, "")[0][run.measure]
+            latest = {name: history[-1][name] for name in ("loss", key) if name in history[-1]}
             bar.set_postfix(latest, refresh=False)
             _save_state(run, step, history)
     run.record.acceleration = str(step.acceleration)  # compiling may have failed
     return history
 
 
-# %% ../../nbs/engine/fitting.ipynb #ecf787f5
+# %% ../../nbs/engine/fitting.ipynb #fc2e6f45
 def fit(plan: Plan) -> Run:
     """Carry out a plan: afresh, from its last epoch, or not at all if it is finished."""
     say(str(plan))
@@ -179,19 +193,23 @@ def fit(plan: Plan) -> Run:
         return run
     say(f"Loading {plan.record.weights}" if plan.record.weights else "Starting from random weights")
     method = build(plan)
-    read_all(plan.records.part("val").files + plan.records.part("test").files)
+    read_all([file for split in ("tune", "val", "test") for file in plan.records.part(split).files])
     photos, labels = training_photos(plan)
     with locked(plan.folder):
         plan.existing_run()  # another process may have come meanwhile
         run = Run(plan.folder, plan.record.model_copy())
         run.save_record()
-        run.save_table("photos", plan.records.table[["path", "label", "split", "digest"]])
+        run.save_table(
+            "photos", plan.records.table[["path", *plan.records.label_columns, "split", "digest"]]
+        )
         history = _train(plan, run, method, photos, labels)
         del photos
         gc.collect()  # the step refers to itself, and holds the optimiser and a graph's memory
         run.save_history(history)
         run.save_tensors("model", method.weights())
-        run.record.metrics, predictions = score(plan.predictor(method), plan.records.scored())
+        predictor = plan.predictor(method)
+        run.record.threshold = choose_rule(predictor, plan.records.validation())
+        run.record.metrics, predictions = score(predictor, plan.records.scored())
         run.record.seconds = round(sum(epoch["seconds"] for epoch in history), 1)
         run.save_table("predictions", predictions)
         run.save_record()

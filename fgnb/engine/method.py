@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["Batch", "Prediction", "Explanation", "Published", "Method"]
 
-# %% ../../nbs/engine/method.ipynb #c29bcdfd
+# %% ../../nbs/engine/method.ipynb #0f2cb7f9
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -18,12 +18,14 @@ from .recipe import Recipe
 
 class Batch(NamedTuple):
     images: Tensor  # (B, 3, S, S) in [0, 1], where S is the recipe's `view_side`
-    labels: Tensor  # (B,)
+    labels: Tensor  # (B,) classes; for multi-label data (B, C): 1 present, 0 absent, -1 ignored
 
 
 class Prediction(NamedTuple):
     logits: Tensor  # (B, C)
-    regions: Tensor | None = None  # (B, K, 4) `xyxy` in the images' pixels, best first
+    regions: Tensor | None = (
+        None  # (B, K, 4) `xyxy` in the images' pixels: best first, or one a class
+    )
 
 
 class Explanation(NamedTuple):
@@ -34,6 +36,7 @@ class Explanation(NamedTuple):
     order: Tensor | None = None  # (B, K): the region in each slot, where regions are aligned
     heat: Tensor | None = None  # (B, h, w): where the object is, over the whole view
     first_logits: Tensor | None = None  # (B, C): the answer before it was refined
+    glimpses: Tensor | None = None  # (B, T, 2): the points that it looked at, in order
 
 
 class Published(NamedTuple):
@@ -41,10 +44,11 @@ class Published(NamedTuple):
 
     model: str
     benchmark: str
-    top1: float
+    score: float  # per cent
+    measure: str = "top1"  # the key of our own metric that it answers to
 
 
-# %% ../../nbs/engine/method.ipynb #1159c0e7
+# %% ../../nbs/engine/method.ipynb #0daa2758
 class Method(nn.Module, ABC):
     """A model with its losses. Subclasses are built as `Method(recipe, num_classes)`.
 
@@ -56,8 +60,10 @@ class Method(nn.Module, ABC):
     citation: ClassVar[str] = ""
     recipes: ClassVar[Mapping[str, Recipe]]  # paper, fast and quick
     published: ClassVar[tuple[Published, ...]] = ()
-    finds: ClassVar[Literal["parts", "object"]] = "parts"  # what its regions are, if it has any
+    finds: ClassVar[Literal["parts", "object", "classes"]] = "parts"  # what any regions are
     controls: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # variants that its report needs
+    multilabel: ClassVar[Literal["can", "prefers"] | None] = None  # if it prefers, `toy` is scenes
+    gauges: ClassVar[tuple[str, ...]] = ()  # entries of `losses` that are logged and no loss
 
     def __init__(self, recipe: Recipe, num_classes: int) -> None:
         super().__init__()
@@ -74,6 +80,17 @@ class Method(nn.Module, ABC):
     def explain(self, images: Tensor) -> Explanation:
         """The logits of `forward`, with all that lies behind them, which may take longer."""
         return Explanation(*self(images))
+
+    def start_from(self, labels: Tensor) -> None:
+        """Start each sigmoid at its class's share of all training photos' labels."""
+        if labels.ndim == 2 and self.recipe.output == "sigmoid":
+            shares = ((labels == 1).sum(dim=0) + 1) / (len(labels) + 2)
+            for head in self.heads.values():
+                head.get_parameter("bias").detach().copy_(shares.logit())
+
+    def lr_factors(self) -> dict[nn.Module, float]:
+        """How many times faster some modules learn. Of nested ones, the later entry counts."""
+        return {self.heads: self.recipe.head_lr_factor}
 
     def candidate_regions(self) -> Tensor:
         """For a method that finds parts: the `(A, 4)` boxes that it chooses among."""
@@ -99,5 +116,10 @@ class Method(nn.Module, ABC):
         return self.dropout(features.mean(dim=(2, 3)))
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """The mean cross-entropy, with the recipe's label smoothing."""
+        """The mean cross-entropy: of a softmax, smoothed, or of a sigmoid for each known class."""
+        if labels.ndim == 2:
+            terms = F.binary_cross_entropy_with_logits(
+                logits, (labels == 1).float(), reduction="none"
+            )
+            return (terms * (labels >= 0)).sum(dim=1).mean()
         return F.cross_entropy(logits, labels, label_smoothing=self.recipe.label_smoothing)

@@ -47,10 +47,11 @@ class Runtime(Settings):
     cache_gib: float | None = Field(None, ge=0)  # by default 1.5 on a CPU and 8 beside a GPU
 
 
-# %% ../../nbs/engine/recipe.ipynb #13142be3
+# %% ../../nbs/engine/recipe.ipynb #e0fb5257
 class Recipe(Settings):
     backbone: str = "resnet50.tv_in1k"
     pretrained: bool = True
+    frozen_stride: int = Field(0, ge=0)  # the backbone's stages of up to this stride do not learn
     image_size: int = Field(448, ge=32)
     view_share: float = Field(448 / 600, ge=0.25, le=1)  # of the photo's side, that a view covers
     zoom: float = Field(0.0, ge=0, lt=1)  # training windows are 1 ± zoom times as wide
@@ -63,12 +64,13 @@ class Recipe(Settings):
     optimiser: Literal["sgd", "adamw"] = "sgd"
     lr: float = Field(0.001, gt=0)
     head_lr_factor: float = Field(1.0, gt=0)  # classifiers learn this many times faster
-    schedule: Literal["steps", "cosine", "exponential"] = "steps"
+    schedule: Literal["steps", "cosine", "exponential", "constant"] = "steps"
     warmup: float = Field(0.0, ge=0, le=1)  # share of the run
     momentum: float = Field(0.9, ge=0, lt=1)  # for AdamW, its first beta
     weight_decay: float = Field(1e-4, ge=0)
     decayed: Literal["all", "weights"] = "all"  # `weights` spares biases and normalisation
     val_share: float = Field(0.0, ge=0, lt=1)  # of the training photos, held out for tuning
+    rule_share: float = Field(0.05, ge=0, lt=1)  # likewise, for a multi-label threshold
     seed: int = Field(0, ge=0, lt=2**32)
 
     @property
@@ -80,6 +82,16 @@ class Recipe(Settings):
     def view(self) -> View:
         return View(self.view_side, round(self.view_side / self.view_share))
 
+    @property
+    def test_view(self) -> View:
+        """What the model is given at prediction."""
+        return self.view
+
+    @property
+    def output(self) -> Literal["sigmoid", "softmax"]:
+        """What turns logits into probabilities, on multi-label data."""
+        return "sigmoid"
+
     def shared(self) -> "Recipe":
         """The settings that belong to no paper: this recipe for a plain baseline."""
         return Recipe(**self.model_dump(include=set(Recipe.model_fields)))
@@ -87,6 +99,8 @@ class Recipe(Settings):
     def lr_factor(self, step: int, steps: int) -> float:
         """What the learning rate is multiplied by at `step`, from 0, of `steps` in all."""
         warm = min(1.0, (step + 1) / max(self.warmup * steps, 1))
+        if self.schedule == "constant":
+            return warm
         if self.schedule == "cosine":
             return warm * (1 + math.cos(math.pi * step / steps)) / 2
         if self.schedule == "exponential":

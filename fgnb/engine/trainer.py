@@ -12,7 +12,7 @@ __all__ = [
     "restore_optimiser",
 ]
 
-# %% ../../nbs/engine/trainer.ipynb #1b650f30
+# %% ../../nbs/engine/trainer.ipynb #26f83c8a
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -31,11 +31,12 @@ from ..progress import say
 
 
 def make_optimiser(method: Method, acceleration: Acceleration) -> torch.optim.Optimizer:
-    """The recipe's optimiser, with one rate for the heads and one for the rest."""
-    recipe, heads = method.recipe, set(method.heads.parameters())
+    """The recipe's optimiser, at the rates that the method asks for."""
+    recipe, modules = method.recipe, method.lr_factors().items()
+    factors = {parameter: factor for module, factor in modules for parameter in module.parameters()}
     kinds: dict[tuple[float, float], list[Tensor]] = {}
     for parameter in method.parameters():
-        rate = recipe.lr * (recipe.head_lr_factor if parameter in heads else 1)
+        rate = recipe.lr * factors.get(parameter, 1)
         decays = recipe.decayed == "all" or parameter.ndim > 1
         kinds.setdefault((rate, recipe.weight_decay * decays), []).append(parameter)
     device = acceleration.device if acceleration.graphed else "cpu"
@@ -96,11 +97,11 @@ def seeded(device: torch.device, *key: int) -> Iterator[None]:
         yield
 
 
-# %% ../../nbs/engine/trainer.ipynb #94190697
+# %% ../../nbs/engine/trainer.ipynb #69901b1c
 def train_epoch(
     step: Step, photos: PhotoStore, labels: Tensor, epoch: int, tick: Callable[[], object]
 ) -> dict[str, float]:
-    """Train for one epoch, counted from 1, and give the mean of each loss term."""
+    """Train for one epoch, counted from 1, and give the mean of each loss term and gauge."""
     recipe, acceleration = step.method.train().recipe, step.acceleration
     device = acceleration.device
 
@@ -125,7 +126,8 @@ def train_epoch(
             f"The loss or a weight stopped being finite in epoch {epoch}.{kept} "
             "Try a lower lr, in another folder."
         )
-    return {"loss": sum(means.values())} | {f"loss_{name}": mean for name, mean in means.items()}
+    gauges = {name: means.pop(name) for name in step.method.gauges}
+    return {"loss": sum(means.values())} | {f"loss_{name}": means[name] for name in means} | gauges
 
 
 # %% ../../nbs/engine/trainer.ipynb #4d1629dd

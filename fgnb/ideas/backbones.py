@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ["Backbone"]
 
-# %% ../../nbs/ideas/backbones.ipynb #4e33cdfe
+# %% ../../nbs/ideas/backbones.ipynb #a739a6ba
 import logging
+from typing import Self
 
 import timm
 import torch
@@ -46,16 +47,40 @@ def _create(name: str, pretrained: bool, stages: tuple[int, ...]) -> nn.Module:
         hub.disabled = was_disabled
 
 
-# %% ../../nbs/ideas/backbones.ipynb #35141bbc
+# %% ../../nbs/ideas/backbones.ipynb #7b52fb6b
+def _layers_up_to(net: nn.Module, stride: int) -> list[nn.Module]:
+    """The modules of a timm network that lie within or before its stages of up to `stride`."""
+    stages = [stage["module"] for stage in net.feature_info.info if stage["reduction"] <= stride]  # type: ignore
+    ends = tuple(name.replace(".", "_") for name in stages)  # timm flattens some names so
+    modules = dict(net.named_modules())
+    found = [
+        m for name, m in modules.items() if name.removeprefix("model.").replace(".", "_") in ends
+    ]
+    if not found:
+        return []
+    ordered = list(modules.values())
+    late = set(ordered[ordered.index([*found[-1].modules()][-1]) + 1 :])
+    return [module for module in ordered if late.isdisjoint(module.modules())]
+
+
 class Backbone(nn.Module):
     """A timm network that gives the maps of some `stages`. The last has `channels` features."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, pretrained: bool = True, stages: tuple[int, ...] = (-1,)) -> None:
+    def __init__(
+        self,
+        name: str,
+        pretrained: bool = True,
+        stages: tuple[int, ...] = (-1,),
+        frozen_stride: int = 0,
+    ) -> None:
         super().__init__()
         self.net = _create(name, pretrained, stages)
+        self.frozen = [
+            m.requires_grad_(False).eval() for m in _layers_up_to(self.net, frozen_stride)
+        ]
         self.stage_channels: list[int] = self.net.feature_info.channels()  # type: ignore
         self.channels = self.stage_channels[-1]
         last = getattr(self.net, "output_fmt", None) == "NHWC"  # as Swin gives its maps
@@ -63,6 +88,12 @@ class Backbone(nn.Module):
         for statistic in ("mean", "std"):
             values = self.net.pretrained_cfg[statistic]  # type: ignore
             self.register_buffer(statistic, torch.tensor(values).view(3, 1, 1))
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self.frozen:
+            module.eval()
+        return self
 
     def normalise(self, images: Tensor) -> Tensor:
         """`(B, 3, H, W)` pixels in [0, 1], as the weights expect them."""

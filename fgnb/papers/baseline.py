@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["PAPER", "FAST", "QUICK", "Baseline"]
 
-# %% ../../nbs/papers/baseline.ipynb #da24fef2
+# %% ../../nbs/papers/baseline.ipynb #6e0411a1
 from torch import Tensor, nn
 
 from ..engine.method import Batch, Method, Prediction, Published
@@ -37,10 +37,11 @@ class Baseline(Method):
     title = "Baseline"
     recipes = {"paper": PAPER, "fast": FAST, "quick": QUICK}
     published = (Published("ResNet-50 baseline", "CUB", 84.5),)  # NTS-Net quotes it from DT-RAM
+    multilabel = "can"
 
     def __init__(self, recipe: Recipe, num_classes: int) -> None:
         super().__init__(recipe, num_classes)
-        self.backbone = Backbone(recipe.backbone, recipe.pretrained)
+        self.backbone = Backbone(recipe.backbone, recipe.pretrained, (-1,), recipe.frozen_stride)
         self.heads["image"] = nn.Linear(self.backbone.channels, num_classes)
 
     def forward(self, images: Tensor) -> Prediction:

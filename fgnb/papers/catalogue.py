@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ["METHODS", "find_method"]
 
-# %% ../../nbs/papers/catalogue.ipynb #79957abe
+# %% ../../nbs/papers/catalogue.ipynb #14eba487
 from ..engine.method import Method
 from ..errors import unknown
 from .baseline import Baseline
 from .nts_net import NTSNet
 from .p2p_net import P2PNet
+from .rarl import RARL
 from .ws_dan import WSDAN
 
-_ALL: list[type[Method]] = [Baseline, NTSNet, P2PNet, WSDAN]
+_ALL: list[type[Method]] = [Baseline, NTSNet, P2PNet, WSDAN, RARL]
 METHODS = {method.name: method for method in _ALL}
 
 

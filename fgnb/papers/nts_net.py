@@ -62,7 +62,7 @@ QUICK = PAPER.changed(
 )
 
 
-# %% ../../nbs/papers/nts_net.ipynb #63b0b173
+# %% ../../nbs/papers/nts_net.ipynb #37d82686
 class Look(NamedTuple):
     proposals: Proposals
     image_logits: Tensor  # (B, C)
@@ -90,7 +90,7 @@ class NTSNet(Method):
 
     def __init__(self, recipe: NTSRecipe, num_classes: int) -> None:
         super().__init__(recipe, num_classes)
-        self.backbone = Backbone(recipe.backbone, recipe.pretrained)
+        self.backbone = Backbone(recipe.backbone, recipe.pretrained, (-1,), recipe.frozen_stride)
         self.crop_backbone = recipe.twin(self.backbone)
         channels = self.backbone.channels
         self.navigator = Navigator(

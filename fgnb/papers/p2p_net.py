@@ -80,7 +80,7 @@ def _parts_to_whole(num_parts: int, width: int) -> nn.Module:
     return nn.Sequential(nn.Linear(num_parts * width, width), nn.ELU(), nn.Linear(width, width))
 
 
-# %% ../../nbs/papers/p2p_net.ipynb #1880c89a
+# %% ../../nbs/papers/p2p_net.ipynb #8df8fd3b
 class P2PNet(Method):
     name = "p2p-net"
     title = "P2P-Net"
@@ -101,7 +101,7 @@ class P2PNet(Method):
     def __init__(self, recipe: P2PRecipe, num_classes: int) -> None:
         super().__init__(recipe, num_classes)
         stages = (-3, -2, -1) if recipe.curriculum else (-1,)
-        self.backbone = Backbone(recipe.backbone, recipe.pretrained, stages)
+        self.backbone = Backbone(recipe.backbone, recipe.pretrained, stages, recipe.frozen_stride)
         if recipe.normalisation == "half":
             self.backbone.mean.fill_(0.5)
             self.backbone.std.fill_(0.5)

@@ -14,9 +14,10 @@ __all__ = [
     "WSDAN",
 ]
 
-# %% ../../nbs/papers/ws_dan.ipynb #2f358b2d
+# %% ../../nbs/papers/ws_dan.ipynb #f753c8b9
 import math
 from collections import OrderedDict
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -68,10 +69,13 @@ QUICK = PAPER.changed(
 )
 
 
-# %% ../../nbs/papers/ws_dan.ipynb #43329cb5
+# %% ../../nbs/papers/ws_dan.ipynb #66336a7f
 def backbone_and_attention(recipe: WSDANRecipe) -> tuple[Backbone, nn.Module]:
     """The backbone, and a layer whose first `num_maps` channels, after a ReLU, are the maps."""
-    backbone, count = Backbone(recipe.backbone, recipe.pretrained), recipe.num_maps
+    create = partial(
+        Backbone, recipe.backbone, recipe.pretrained, frozen_stride=recipe.frozen_stride
+    )
+    backbone, count = create(), recipe.num_maps
     if recipe.attention == "channels":
         if count > backbone.channels:
             raise UserError(f"'{recipe.backbone}' has {backbone.channels} channels: too few maps.")
@@ -79,7 +83,7 @@ def backbone_and_attention(recipe: WSDANRecipe) -> tuple[Backbone, nn.Module]:
     borrows = recipe.attention == "auto" and recipe.backbone.partition(".")[0] == "inception_v3"
     whole = backbone
     if borrows:
-        backbone = Backbone(recipe.backbone, recipe.pretrained, stages=(-2,))
+        backbone = create(stages=(-2,))
     convolution = nn.Conv2d(backbone.channels, count, 1, bias=False)
     layer = nn.Sequential(OrderedDict(conv=convolution, bn=nn.BatchNorm2d(count, eps=1e-3)))
     if borrows:

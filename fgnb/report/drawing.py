@@ -11,19 +11,24 @@ __all__ = [
     "draw_boxes",
     "draw_heat",
     "draw_view",
+    "draw_path",
+    "draw_labels",
+    "draw_answer",
     "explanation",
 ]
 
-# %% ../../nbs/report/drawing.ipynb #e2e3e27d
+# %% ../../nbs/report/drawing.ipynb #ac00b53c
+import math
 from collections.abc import Sequence
 from io import BytesIO
+from itertools import cycle, islice
 from textwrap import fill
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
+from matplotlib.patches import Patch, Rectangle
 from matplotlib.patheffects import withStroke
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
@@ -67,7 +72,7 @@ def panels(rows: int, columns: int, side: float = 1.7) -> tuple[Figure, np.ndarr
     return figure, axes
 
 
-# %% ../../nbs/report/drawing.ipynb #872c9329
+# %% ../../nbs/report/drawing.ipynb #aff17f21
 def draw_boxes(axis: Axes, photo: Photo, boxes: Sequence[Sequence[float]], title: str = "") -> None:
     """Show a photo with the first six of its `xyxy` boxes."""
     width, height = photo.size
@@ -100,12 +105,54 @@ def draw_view(
         draw_heat(axis, Heat(heat.cpu().numpy(), [0, 0, side, side]))
 
 
-def explanation(
-    photo: Photo, boxes: Sequence[Sequence[float]], title: str, heat: Heat | None = None
-) -> Figure:
-    """One photo with its regions, and any map."""
-    figure = Picture(figsize=(6, 5), layout="constrained")
-    draw_boxes(figure.subplots(), photo, boxes, title)
-    if heat is not None:
-        draw_heat(figure.axes[0], heat)
+# %% ../../nbs/report/drawing.ipynb #6bcc4c10
+def draw_path(axis: Axes, points: Sequence[Sequence[float]]) -> None:
+    """Number the points in their order. Points that nearly meet share one tag."""
+    axis.set_autoscale_on(False)
+    outline = [withStroke(linewidth=3, foreground="black")]
+    axis.plot(*np.transpose(points), "o-", color="white", markersize=3, path_effects=outline)
+    near, tags = 0.06 * abs(axis.get_xlim()[1]), dict[int, list[str]]()
+    for step, point in enumerate(points):
+        first = next((i for i in tags if math.dist(points[i], point) < near), step)
+        tags.setdefault(first, []).append(str(step + 1))
+    for first, steps in tags.items():
+        style: dict[str, Any] = {"color": "white", "fontsize": 9, "path_effects": outline}
+        x, y = points[first]
+        axis.annotate(",".join(steps), (x, y), (4, 4), textcoords="offset points", **style)
+
+
+def draw_labels(axis: Axes, names: Sequence[str], boxes: Sequence[Sequence[float]]) -> None:
+    """List the names under a photo, and outline the box of each if there are any."""
+    colours = [*islice(cycle(REGION_COLOURS.values()), len(boxes)), *["none"] * len(names)]
+    for rank, (x0, y0, x1, y1) in enumerate(boxes):
+        style: dict[str, Any] = {"color": colours[rank], "linewidth": max(3.5 - rank, 1)}
+        axis.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, **style))
+    keys = [Patch(color=colour) for colour in colours[: len(names)]]
+    place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0, 0), "borderpad": 0}
+    legend = axis.legend(keys, ["-"] * len(keys), frameon=False, fontsize=9, **place)
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=name, parse_math=False)  # a legend would drop a name that starts with `_`
+
+
+def draw_answer(axis: Axes, photo: Photo, row: Any, note: str = "", regions: int = 6) -> None:
+    """Show a photo with all that a row of a predictor's table says of it."""
+    if not hasattr(row, "labels"):
+        title = f"{row.label} ({row.confidence:.0%})\n{note}"
+        draw_boxes(axis, photo, row.regions[:regions], title)
+    elif row.labels:
+        draw_boxes(axis, photo, [], note)
+        pairs = zip(row.labels, row.confidences, strict=True)
+        draw_labels(axis, [f"{label} ({value:.0%})" for label, value in pairs], row.regions)
+    else:
+        draw_boxes(axis, photo, [], f"no label\n{note}")
+    if hasattr(row, "heat"):
+        draw_heat(axis, row.heat)
+    if hasattr(row, "glimpses"):
+        draw_path(axis, row.glimpses)
+
+
+def explanation(photo: Photo, row: Any) -> Figure:
+    """A figure of one photo's answer."""
+    figure = Picture(figsize=(6, 5 + 0.2 * len(getattr(row, "labels", ()))), layout="constrained")
+    draw_answer(figure.subplots(), photo, row)
     return figure

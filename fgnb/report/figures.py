@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ["curves", "confusions", "sample", "gallery"]
 
-# %% ../../nbs/report/figures.ipynb #cb6bebda
+# %% ../../nbs/report/figures.ipynb #bc997fbf
 import math
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import seaborn as sns
@@ -15,27 +16,32 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ..data.photos import read_photo
+from ..engine.runs import MEASURES
+from ..errors import some
 from ..metrics.classification import most_confused
-from .drawing import Picture, draw_boxes
+from .drawing import Picture, draw_answer
 
 
 def curves(histories: dict[str, pd.DataFrame]) -> Figure:
-    """A panel for each loss term, and for validation accuracy if there is any."""
+    """A panel for each loss term, for each gauge, and for any validation score."""
     table = pd.concat(histories, names=["model"]).reset_index(level="model").reset_index(drop=True)
     titles = {key: f"{key[5:]} loss" for key in table if key.startswith("loss_")}
-    if "val_top1" in table:
-        titles["val_top1"] = "validation top-1, %"
-    figure = Picture(figsize=(max(2.7 * len(titles), 4), 2.8), layout="constrained")
-    axes = figure.subplots(1, len(titles), squeeze=False)[0]
+    others = table.columns.drop(["model", "epoch", "seconds", "loss", *titles])
+    names = {f"val_{key}": f"validation {name}, %" for key, name in MEASURES.items()}
+    titles |= {key: names.get(key, key.replace("_", " ")) for key in others}
+    rows = math.ceil(len(titles) / 4) if len(titles) > 5 else 1
+    columns = math.ceil(len(titles) / rows)
+    figure = Picture(figsize=(max(2.7 * columns, 4), 0.3 + 2.5 * rows), layout="constrained")
+    axes = [figure.add_subplot(rows, columns, place + 1) for place in range(len(titles))]
     for axis, (key, title) in zip(axes, titles.items(), strict=True):
-        legend = axis is axes[0]
-        sns.lineplot(table, x="epoch", y=key, hue="model", marker="o", legend=legend, ax=axis)
-        axis.set(title=title, ylabel=None, ylim=(0, 1.08 * table[key].max() or 1))
+        sns.lineplot(table, x="epoch", y=key, hue="model", marker="o", ax=axis)
+        axis.legend().remove()  # one above the panels serves them all
+        low, high = 1.08 * min(table[key].min(), 0), 1.08 * max(table[key].max(), 0)
+        axis.set(title=title, ylabel=None, ylim=(low, high if high > low else 1))
         axis.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     figure.legend(
         *axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
     )
-    axes[0].get_legend().remove()
     sns.despine(figure)
     return figure
 
@@ -60,20 +66,28 @@ def confusions(predictions: pd.DataFrame) -> Figure:
     return figure
 
 
-# %% ../../nbs/report/figures.ipynb #813f18ce
+# %% ../../nbs/report/figures.ipynb #a139c8a1
 def sample(predictions: pd.DataFrame) -> pd.DataFrame:
     """The rows in a random order that is the same for every figure."""
     return predictions.sample(frac=1, random_state=0)
+
+
+def _mistakes(row: Any) -> str:
+    if not hasattr(row, "labels"):
+        return "" if row.label == row.truth else f"wrong: it is {row.truth}"
+    missed = [name for name in row.truth if name not in row.labels]
+    wrong = [name for name in row.labels if name not in row.truth + row.ignored]
+    kinds = {"missed": missed, "wrong": wrong}
+    return "\n".join(f"{kind}: {some(names, 3)}" for kind, names in kinds.items() if names)
 
 
 def gallery(predictions: pd.DataFrame, root: Path, count: int = 12, regions: int = 4) -> Figure:
     """Some scored photos, each with its best `regions` on the original."""
     chosen = sample(predictions).head(count)
     rows = math.ceil(len(chosen) / 4)
-    figure = Picture(figsize=(11, 2.7 * rows), layout="constrained")
+    listed = chosen["labels"].map(len).max() if "labels" in chosen else 0
+    figure = Picture(figsize=(11, (2.7 + 0.18 * listed) * rows), layout="constrained")
     for position, row in enumerate(chosen.itertuples(), 1):
-        title = f"{row.label} ({row.confidence:.0%})"
-        title += "" if row.label == row.truth else f"\nwrong: it is {row.truth}"
         photo = read_photo(root / row.path, at_least=300)
-        draw_boxes(figure.add_subplot(rows, 4, position), photo, row.regions[:regions], title)
+        draw_answer(figure.add_subplot(rows, 4, position), photo, row, _mistakes(row), regions)
     return figure
