@@ -113,20 +113,11 @@ def load(
     return Model(run, Predictor(method, record.classes, acceleration, record.threshold))
 
 
-# %% ../nbs/api.ipynb #c9b076c1
+# %% ../nbs/api.ipynb #8923076d
 def _split_to_score(records: Records, split: str | None) -> Records:
-    if "split" not in records.table and split is None:
-        return records
-    chosen = (
-        records.scored()
-        if split is None
-        else records.part(split)
-        if "split" in records.table
-        else None
-    )
-    if chosen and split is None and "test" in records.unlabelled:
-        say("The test split has no labels, so val is scored.")
-    if chosen:
+    if "split" in records.table and (chosen := records.part(split) if split else records.scored()):
+        if not split and "test" in records.unlabelled:
+            say("The test split has no labels, so val is scored.")
         return chosen
     if refused := [name for name in records.unlabelled if split in (None, name)]:
         raise UserError(f"The {refused[0]} split of {records.name} has no labels to score against.")
@@ -162,6 +153,8 @@ def evaluate(
 ) -> dict[str, float]:
     """Score a run on labelled photos, or the mean of several runs. Rates are in per cent."""
     runs = [run] if isinstance(run, str | Path | Run) else run
+    if not runs:
+        raise UserError("There is no run to score.")
     models = [load(each, device, precision, views) for each in runs]
     records = open_data(data, multilabel=any(model.predictor.rule for model in models))
     records = _unseen(_split_to_score(records, split), [model.run for model in models])

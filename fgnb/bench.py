@@ -68,10 +68,17 @@ def yardstick(device: torch.device) -> dict[str, float]:
     return {"batch": size, **rates({"train": train, "predict": predict}, size * steps, device)}
 
 
-# %% ../nbs/bench.ipynb #74a6d77b
+# %% ../nbs/bench.ipynb #df824a76
 def time_method(plan: Plan, count: int) -> list[dict[str, Any]]:
     """Rows for training and for prediction, on `count` of the plan's training photos."""
     device, training = plan.acceleration.device, plan.records.part("train")
+
+    def predicting(acceleration: Acceleration, **changes: int) -> Callable[[], object]:
+        method = build(replace(plan, recipe=plan.recipe.changed(changes)))
+        predictor = Predictor(method, plan.records.classes, acceleration, plan.record.threshold)
+        return partial(predictor, sample.files, "")
+
+    one_view = {"views": 1} if hasattr(plan.recipe, "views") else {}
     size = plan.recipe.batch_size
     count = max(count // size, 1) * size  # whole batches
     sample = replace(training, table=training.table.sample(count, replace=True, random_state=0))
@@ -84,10 +91,9 @@ def time_method(plan: Plan, count: int) -> list[dict[str, Any]]:
         photos, labels = training_photos(replace(plan, records=sample, runtime=runtime))
         step = Step(build(plan), acceleration)
         jobs["train"][mode] = partial(train_epoch, step, photos, labels, 1, lambda: None)
-        predictor = Predictor(
-            build(plan), plan.records.classes, acceleration, plan.record.threshold
-        )
-        jobs["predict"][mode] = partial(predictor, sample.files, "")
+        jobs["predict"][mode] = predicting(acceleration, **one_view)
+    if one_view:
+        jobs["predict"]["ten_views"] = predicting(plan.acceleration, views=10)
     about = {"paper": plan.method.name, "acceleration": str(plan.acceleration), "photos": count}
     return [about | {"task": task, **rates(both, count, device)} for task, both in jobs.items()]
 
@@ -113,6 +119,8 @@ def benchmark(
         say(f"Timing {plan.method.title}")
         for row in time_method(plan, photos or (640 if on_gpu else 64)):
             row["over_plain"] = row["tuned"] / row["plain"]
+            if "ten_views" in row:
+                row["ten_views_cost"] = row["tuned"] / row["ten_views"]
             rows.append(row | {"over_yardstick": row["tuned"] / measure[row["task"]]})
     known = first.record.model_dump(include={"recipe_name", "seed", "device", "commit", "versions"})
     about = {"data": first.records.name, "settings": settings}
@@ -121,7 +129,9 @@ def benchmark(
 
 def summary(result: Mapping[str, Any]) -> str:
     """A benchmark's result as text."""
-    table = pd.DataFrame(result["rows"]).to_string(index=False, float_format="{:.2f}".format)
+    table = pd.DataFrame(result["rows"]).to_string(
+        index=False, na_rep="", float_format="{:.2f}".format
+    )
     return (
         "Images a second from JPEG files: {data}, recipe {recipe_name}, {device}\n"
         "Yardstick, batch {yardstick[batch]}: trains at {yardstick[train]:.1f}, "

@@ -123,9 +123,10 @@ def test_replicate_from_a_wheel_on_a_users_folder(tmp_path, birds):
 
 
 def test_bench_reports_ratios_of_its_own_timings(command):
-    printed, error = command("bench", "nts-net", *TINY_FLAGS, "--photos", 16, "--json")
+    printed, error = command("bench", "rarl", *TINY_FLAGS, "--photos", 16, "--json")
     result = json.loads(printed)
     assert not error and [row["task"] for row in result["rows"]] == ["train", "predict"]
     for row in result["rows"]:
         assert row["over_plain"] == row["tuned"] / row["plain"]
         assert row["over_yardstick"] == row["tuned"] / result["yardstick"][row["task"]]
+    assert row["ten_views_cost"] == row["tuned"] / row["ten_views"]

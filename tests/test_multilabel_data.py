@@ -61,6 +61,7 @@ def test_voc_from_an_annotation_tool_has_no_lists(voc):
 
 
 def test_a_labelled_test_split_puts_val_into_training(voc):
+    voc = voc.rename(voc.with_name("VOC2012"))  # as people name a folder of their own
     (lists(voc) / "val.txt").write_text("032\n033")
     (lists(voc) / "test.txt").write_text("034\n035\n036")
     assert sizes(open_data(voc)) == {"train": 34, "test": 3}

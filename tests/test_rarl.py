@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import timm
 import torch
 from conftest import CPU, TINY, make
 from torch import nn
@@ -14,8 +15,9 @@ from fgnb.data.scenes import scenes
 from fgnb.engine.acceleration import Acceleration
 from fgnb.engine.method import Batch
 from fgnb.engine.trainer import Step
+from fgnb.ideas.glimpses import pool_regions
 from fgnb.metrics.localisation import glimpse_rates
-from fgnb.papers.rarl import PAPER, RARL, VOC_AP, rewards, squared_errors
+from fgnb.papers.rarl import PAPER, RARL, VOC_AP, backbone_and_reader, rewards, squared_errors
 
 SETS = torch.tensor([[1, 0, 1], [0, 1, -1], [0, 0, 0], [1, 1, 1]], dtype=torch.int8)
 ABLATIONS = [
@@ -45,6 +47,19 @@ def test_the_papers_shapes_and_areas():
     assert np.mean(list(VOC_AP.values())) == pytest.approx(92.005)
 
 
+def test_the_embedding_starts_as_vggs_own_layer(monkeypatch):
+    create, vgg = timm.create_model, timm.create_model("vgg16")
+    monkeypatch.setattr(
+        timm, "create_model", lambda name, _, **options: create(name, **options) if options else vgg
+    )
+    _, reader = backbone_and_reader(PAPER.changed({"lstm": False}))
+    pooled = torch.rand(1, 512, 7, 7)
+    ours = reader.layers["embed"](
+        pool_regions(pooled, torch.tensor([[[0.0, 0, 1, 1]]]), 7, 1).flatten(1)
+    )
+    torch.testing.assert_close(ours, vgg.pre_logits.fc1(pooled).flatten(1), atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_the_reward_is_the_overlap_with_the_top_n(seed):
     torch.manual_seed(seed)
@@ -69,7 +84,7 @@ def test_a_photo_of_nothing_counts_in_no_loss():
     method.eval()
     kept = [0, 1, 3]
     whole, part = (method.losses(Batch(batch.images[i], SETS[i])) for i in ([0, 1, 2, 3], kept))
-    for name in ("classification", "policy", "baseline", "reward"):
+    for name in ("classification", "policy", "critic", "reward"):
         torch.testing.assert_close(whole[name], part[name])
     assert method.losses(Batch(batch.images, 0 * SETS))["classification"] == 0
 
@@ -88,7 +103,7 @@ def test_each_term_teaches_its_own_layers(coupled):
 
     assert taught("classification") == {"backbone", "reader", "classifier"}
     assert taught("policy") == {"policy"} | ({"backbone", "reader"} if coupled else set())
-    assert taught("baseline") == {"critic"}
+    assert taught("critic") == {"critic"}
     assert not any(terms[name].requires_grad for name in method.gauges)
 
 

@@ -63,7 +63,7 @@ def _annotations(root: Path, ids: list[str]) -> list[list[Object]]:
     return found
 
 
-# %% ../../nbs/data/voc.ipynb #dfbe8cc1
+# %% ../../nbs/data/voc.ipynb #43521056
 def _listed(file: Path) -> list[str]:
     with parsing(file):
         lines = file.read_text("utf-8-sig").splitlines() if file.exists() else []
@@ -71,9 +71,10 @@ def _listed(file: Path) -> list[str]:
 
 
 def _has_labels(root: Path, split: str, ids: list[str]) -> bool:
-    if split == "test" and re.fullmatch(r"VOC20(08|09|1[012])", root.name):
-        return False  # though some photos have a file, for the tasks about people
-    files = (root / "Annotations" / f"{name}.xml" for name in ids)
+    files = [root / "Annotations" / f"{name}.xml" for name in ids]
+    withheld = split == "test" and re.fullmatch(r"VOC20(08|09|1[012])", root.name)
+    if withheld and not all(file.exists() for file in files):
+        return False  # though some photos may have a file, for the tasks about people
     try:
         return any(file.exists() and read_objects(file) for file in files)
     except UserError:

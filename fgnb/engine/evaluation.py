@@ -66,7 +66,7 @@ def _where_it_glimpsed(
     return glimpse_rates(points, objects, view.to_fractions(view.box).numpy())
 
 
-# %% ../../nbs/engine/evaluation.ipynb #fd8094f8
+# %% ../../nbs/engine/evaluation.ipynb #5d3af37e
 def rank_metrics(
     scores: np.ndarray, targets: np.ndarray, classes: list[str], output: str
 ) -> dict[str, float]:
@@ -74,8 +74,8 @@ def rank_metrics(
     shown = (targets == 1).any(axis=0)
     areas = multilabel.average_precisions(scores, targets)[:, 0, shown]
     eleven, all_point, plain = areas.mean(axis=1).tolist()
-    low, high = multilabel.interval(multilabel.resampled_map(scores, targets))
-    metrics = {"map": eleven, "map_low": low, "map_high": high}
+    low, high = multilabel.interval(eleven, multilabel.resampled_map(scores, targets))
+    metrics = {"map": eleven, "map_low": max(low, 0.0), "map_high": min(high, 100.0)}
     metrics |= {"map_all_point": all_point, "map_uninterpolated": plain}
     metrics["classes_left_out"] = int((~shown).sum())
     named = multilabel.top_three(scores, TOP_THREE_FLOORS[output])

@@ -49,7 +49,7 @@ def average_precisions(
     return 100 * areas
 
 
-# %% ../../nbs/metrics/multilabel.ipynb #f32fd9b0
+# %% ../../nbs/metrics/multilabel.ipynb #00f934ba
 def resampled_map(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """The mean 11-point AP in each draw of the photos that holds a positive."""
     count = len(scores)
@@ -58,10 +58,10 @@ def resampled_map(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return np.nanmean(average_precisions(scores, targets, counts)[0], axis=1)
 
 
-def interval(draws: np.ndarray) -> tuple[float, float]:
-    """The middle 95% of some draws."""
-    low, high = np.percentile(draws, [2.5, 97.5]).tolist()
-    return low, high
+def interval(value: float, draws: np.ndarray) -> tuple[float, float]:
+    """The 95% interval around a measured value, from the spread of its draws."""
+    reach = 1.96 * float(draws.std())
+    return value - reach, value + reach
 
 
 # %% ../../nbs/metrics/multilabel.ipynb #fccbce6d

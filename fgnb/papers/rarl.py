@@ -140,7 +140,7 @@ def backbone_and_reader(recipe: RARLRecipe) -> tuple[Backbone, Reader]:
     return backbone, reader
 
 
-# %% ../../nbs/papers/rarl.ipynb #748ec811
+# %% ../../nbs/papers/rarl.ipynb #a1fad7bb
 VOC_AP = {
     "aeroplane": 98.6, "bicycle": 97.1, "bird": 97.1, "boat": 95.5, "bottle": 75.6,
     "bus": 92.8, "car": 96.8, "cat": 97.3, "chair": 78.3, "cow": 92.2,
@@ -207,7 +207,7 @@ class RARL(Method):
             expected = leave_one_out(reward.view(-1, recipe.episodes)).view(-1, 1)
         else:
             expected = self.critic(episode.states.detach()).float()[..., 0]
-            terms["baseline"] = (weights[:, None] * (expected - reward[:, None]).square()).mean()
+            terms["critic"] = (weights[:, None] * (expected - reward[:, None]).square()).mean()
         densities = weights[:, None] * log_density(episode.locations, episode.means, recipe.sigma)
         return {
             "policy": recipe.policy_weight * reinforce_loss(densities, reward, expected)

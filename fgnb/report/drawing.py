@@ -105,20 +105,24 @@ def draw_view(
         draw_heat(axis, Heat(heat.cpu().numpy(), [0, 0, side, side]))
 
 
-# %% ../../nbs/report/drawing.ipynb #6bcc4c10
+# %% ../../nbs/report/drawing.ipynb #4a2d979e
 def draw_path(axis: Axes, points: Sequence[Sequence[float]]) -> None:
     """Number the points in their order. Points that nearly meet share one tag."""
     axis.set_autoscale_on(False)
-    outline = [withStroke(linewidth=3, foreground="black")]
+    outline = [withStroke(linewidth=2, foreground="black")]
     axis.plot(*np.transpose(points), "o-", color="white", markersize=3, path_effects=outline)
     near, tags = 0.06 * abs(axis.get_xlim()[1]), dict[int, list[str]]()
     for step, point in enumerate(points):
         first = next((i for i in tags if math.dist(points[i], point) < near), step)
         tags.setdefault(first, []).append(str(step + 1))
     for first, steps in tags.items():
-        style: dict[str, Any] = {"color": "white", "fontsize": 9, "path_effects": outline}
+        style: dict[str, Any] = {
+            "color": "white",
+            "fontsize": 8,
+            "bbox": {"fc": "#000a", "lw": 0, "pad": 1},
+        }
         x, y = points[first]
-        axis.annotate(",".join(steps), (x, y), (4, 4), textcoords="offset points", **style)
+        axis.annotate(",".join(steps), (x, y), (5, 5), textcoords="offset points", **style)
 
 
 def draw_labels(axis: Axes, names: Sequence[str], boxes: Sequence[Sequence[float]]) -> None:

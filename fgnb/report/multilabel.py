@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["comparison", "scores", "per_class", "label_sets"]
 
-# %% ../../nbs/report/multilabel.ipynb #46a2fe41
+# %% ../../nbs/report/multilabel.ipynb #22976db5
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,7 +27,7 @@ def _draws(run: Run) -> np.ndarray:
 
 def comparison(title: str, other: str, gap: float, gaps: np.ndarray) -> str:
     """Whether a gap in mAP is real, in words, from that gap in each draw of the photos."""
-    low, high = interval(gaps)
+    low, high = interval(gap, gaps)
     verdict = "within" if low <= 0 <= high else "more than"
     return (
         f"{title} is {abs(gap):.1f} points {'below' if gap < 0 else 'above'} “{other}”. That is "
@@ -59,7 +59,7 @@ def scores(runs: dict[str, Run], published: Sequence[Published]) -> HTML:
     return beside_published(run, rows, published, [*verdicts, ONE_SEED, kinds])
 
 
-# %% ../../nbs/report/multilabel.ipynb #b1ea4cac
+# %% ../../nbs/report/multilabel.ipynb #79c50c97
 def per_class(runs: dict[str, Run], published: Sequence[Published]) -> HTML:
     """Each class's AP. Published ones are shown only beside the very same classes."""
     run = next(iter(runs.values()))
@@ -100,7 +100,7 @@ def label_sets(runs: dict[str, Run]) -> HTML:
     count = data.splits.get("val" if data.scored_on == "test" else "tune")
     return as_html(
         pd.DataFrame(rows),
-        "A class is named if its probability reaches the threshold, or with `loss=squares` that "
+        "A class is named if its probability reaches the threshold, or with a softmax that "
         "share of the photo's highest.",
         f"Each threshold was chosen on {count:,} photos that were neither trained on nor scored."
         if count
