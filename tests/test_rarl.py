@@ -121,10 +121,13 @@ def test_a_label_is_explained_by_the_region_that_won_it():
         torch.testing.assert_close(answer.regions[photo, c], expected)
 
 
-def test_ten_views_from_the_map_are_ten_crops_where_cells_do_not_overlap():
+@pytest.mark.parametrize("mirror", ["photo", "map"])
+def test_ten_views_from_the_map_are_ten_crops_where_cells_do_not_overlap(mirror):
     # With a backbone that sees each block alone, cutting the map is cutting the photo.
-    ten, _ = make("rarl", image_size=64, view_share=0.8, views=10, loss="squares")
+    ten, _ = make("rarl", image_size=64, view_share=0.8, views=10, loss="squares", mirror=mirror)
     ten.backbone.net = nn.Conv2d(3, ten.backbone.channels, 8, stride=8)
+    if mirror == "map":  # exact only for filters that are their own mirror images
+        ten.backbone.net.weight.data += ten.backbone.net.weight.data.flip(3)
     ten.backbone.maps = lambda images: [ten.backbone.net(images)]
     squares = torch.rand(2, 3, 80, 80)
     together = ten.eval().explain(squares)

@@ -35,7 +35,7 @@ def regions_around(locations: Tensor, sizes: Tensor) -> Tensor:
     return torch.cat([centres - sizes / 2, centres + sizes / 2], dim=-1).clamp(0, 1)
 
 
-# %% ../../nbs/ideas/glimpses.ipynb #86f60e5b
+# %% ../../nbs/ideas/glimpses.ipynb #00817426
 def _bin_weights(start: Tensor, end: Tensor, cells: int, bins: int, points: int) -> Tensor:
     """`(..., bins, cells)`: how much each bin between two fractions takes of each cell."""
     steps = (torch.arange(bins * points, device=start.device) + 0.5) / (bins * points)
@@ -47,10 +47,10 @@ def _bin_weights(start: Tensor, end: Tensor, cells: int, bins: int, points: int)
 def pool_regions(features: Tensor, boxes: Tensor, bins: int, points: int = 8) -> Tensor:
     """Cut `(B, M, 4)` boxes, in fractions, from `(B, D, h, w)` maps, as `(B, M, bins, bins, D)`."""
     x0, y0, x1, y1 = boxes.unbind(dim=2)
-    rows = _bin_weights(y0, y1, features.shape[2], bins, points)[:, :, :, None, :, None]
-    columns = _bin_weights(x0, x1, features.shape[3], bins, points)[:, :, None, :, None, :]
-    weights = (rows * columns).flatten(4).flatten(1, 3)  # (B, M * bins * bins, h * w)
-    return (weights @ features.flatten(2).mT).unflatten(1, (-1, bins, bins))
+    rows = _bin_weights(y0, y1, features.shape[2], bins, points)  # (B, M, bins, h)
+    columns = _bin_weights(x0, x1, features.shape[3], bins, points)  # (B, M, bins, w)
+    strips = rows.flatten(1, 2) @ features.permute(0, 2, 3, 1).flatten(2)  # (B, M * bins, w * D)
+    return columns[:, :, None] @ strips.view(*rows.shape[:3], -1, features.shape[1])
 
 
 # %% ../../nbs/ideas/glimpses.ipynb #8e0375b2

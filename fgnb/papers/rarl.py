@@ -56,7 +56,7 @@ def rewards(logits: Tensor, targets: Tensor) -> Tensor:
     return (places < count).sum(dim=1) / count[:, 0].clamp(min=1)
 
 
-# %% ../../nbs/papers/rarl.ipynb #e5ac2da9
+# %% ../../nbs/papers/rarl.ipynb #1bb81283
 class RARLRecipe(Recipe):
     steps: int = Field(5, ge=1, le=32)  # T
     num_regions: Literal[1, 3, 9] = (
@@ -79,6 +79,7 @@ class RARLRecipe(Recipe):
     reader_lr_factor: float = Field(1.0, gt=0)
     loss: Literal["squares", "sigmoid"] = "squares"
     views: Literal[1, 10] = 10
+    mirror: Literal["map", "photo"] = "map"  # what five of ten views are mirrored from
 
     @field_validator("num_regions", "views", mode="before")
     @classmethod
@@ -120,7 +121,7 @@ QUICK = PAPER.changed(
     | {"backbone": "resnet34.tv_in1k", "frozen_stride": 16, "image_size": 320, "view_share": 1}
     | {"zoom": 0.1, "epochs": 3, "lr": 5e-5, "head_lr_factor": 40, "reader_lr_factor": 8}
     | {"region_side": 0.5, "region_growth": 1.8, "sigma": 0.3, "dropout": 0.2}
-    | {"bins": 1, "width": 512, "gate_bias": 2, "standardise": True}
+    | {"bins": 1, "width": 512, "gate_bias": 2, "standardise": True, "mirror": "photo"}
 )
 
 
@@ -140,7 +141,7 @@ def backbone_and_reader(recipe: RARLRecipe) -> tuple[Backbone, Reader]:
     return backbone, reader
 
 
-# %% ../../nbs/papers/rarl.ipynb #a1fad7bb
+# %% ../../nbs/papers/rarl.ipynb #c9c9b749
 VOC_AP = {
     "aeroplane": 98.6, "bicycle": 97.1, "bird": 97.1, "boat": 95.5, "bottle": 75.6,
     "bus": 92.8, "car": 96.8, "cat": 97.3, "chair": 78.3, "cow": 92.2,
@@ -237,11 +238,13 @@ class RARL(Method):
 
     def explain(self, images: Tensor) -> Explanation:
         recipe, count, normalised = self.recipe, len(images), self.backbone.normalise(images)
-        if recipe.views == 1:
-            features = self.backbone(normalised)
-        else:
-            maps = torch.stack([self.backbone(x) for x in (normalised, normalised.flip(3))], dim=1)
-            features = cut_views(maps.flatten(0, 1), recipe.view.side / recipe.view.stored)
+        features = self.backbone(normalised)
+        if recipe.views == 10:
+            mirrored = (
+                features.flip(3) if recipe.mirror == "map" else self.backbone(normalised.flip(3))
+            )
+            maps = torch.stack([features, mirrored], dim=1).flatten(0, 1)
+            features = cut_views(maps, recipe.view.side / recipe.view.stored)
         episode = self.agent(features, path=self.random_paths(images, recipe.views))
         logits, winners = self.fuse(episode)
         views = logits.view(count, recipe.views, -1)
