@@ -17,6 +17,8 @@ QUOTED = {
     "slot1_holds_head",
     "top1_one_pass",
     "localisation_error",
+    "glimpse_on_object",
+    "other_photo_glimpse_on_object",
 }
 
 
@@ -26,15 +28,15 @@ def text(file):
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", GUIDE / "results.md"])
 def test_scores_match_the_records(page):
-    runs = [Run.open(folder) for folder in (ROOT / "results" / "cub40-quick").iterdir()]
+    runs = [Run.open(folder) for folder in (ROOT / "results").glob("*-quick/*")]
     assert runs
     for run in runs:
-        record, metrics = run.record, run.metrics
+        record, metrics, key = run.record, run.metrics, run.measure
         assert len(run.history) == record.recipe["epochs"]
         assert (
             f"| {record.recipe['backbone'].partition('.')[0]} | {record.recipe['epochs']} | "
-            f"{record.seconds / 60:.1f} min | {metrics['top1']:.1f} | "
-            f"{metrics['top1_low']:.1f} to {metrics['top1_high']:.1f} |"
+            f"{record.seconds / 60:.1f} min | {metrics[key]:.1f} | "
+            f"{metrics[f'{key}_low']:.1f} to {metrics[f'{key}_high']:.1f} |"
         ) in text(page)
         for key in metrics.keys() & QUOTED:
             assert f"{metrics[key]:.1f}" in text(GUIDE / "results.md")
@@ -42,12 +44,13 @@ def test_scores_match_the_records(page):
 
 @pytest.mark.parametrize("paper", [name for name in METHODS if name != "baseline"])
 def test_the_recorded_run_has_todays_recipe(paper):
-    record = Run.open(ROOT / "results" / "cub40-quick" / paper).record
+    (folder,) = (ROOT / "results").glob(f"*-quick/{paper}")
+    record = Run.open(folder).record
     quick = METHODS[paper].recipes["quick"]
     assert type(quick)().changed(record.recipe) == quick
 
 
-@pytest.mark.parametrize("name", ["cpu-quick", "cpu-paper"])
+@pytest.mark.parametrize("name", ["cpu-quick", "cpu-paper", "cpu-quick-rarl", "cpu-paper-rarl"])
 def test_speeds_match_the_records(name):
     for row in json.loads(text(ROOT / "results" / "speed" / f"{name}.json"))["rows"]:
         cells = "| {task} | {tuned:.1f} | {plain:.1f} | {over_plain:.2f} |".format(**row)
