@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["train", "draw_prediction", "Model", "load", "evaluate"]
 
-# %% ../nbs/api.ipynb #e60b3a79
+# %% ../nbs/api.ipynb #8a5cd0a9
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,16 +15,20 @@ import pandas as pd
 from matplotlib.figure import Figure
 from safetensors.torch import load_file
 
+from .data.class_splits import without
 from .data.photos import find_photos, read_photo
 from .data.records import Records, with_digests
 from .data.sources import open_data
 from .engine.acceleration import Acceleration
+from .engine.detecting import predictor_for
 from .engine.evaluation import score, score_together
+from .engine.examples import with_examples
 from .engine.fitting import fit
 from .engine.prediction import Predictor, row_per_label
 from .engine.recipe import runtime_from
 from .engine.runs import Run, reading
-from .errors import UserError
+from .errors import UserError, some
+from .few_shot import enrolment
 from .papers.catalogue import find_method
 from .planning import plan_run
 from .progress import say
@@ -42,7 +46,7 @@ def train(
     return fit(plan_run(paper, data, out, recipe, settings))
 
 
-# %% ../nbs/api.ipynb #ae7eb3a9
+# %% ../nbs/api.ipynb #08dc3c1b
 def _files(photos: str | Path | Iterable[str | Path]) -> list[Path]:
     files = []
     for name in [photos] if isinstance(photos, str | Path) else photos:
@@ -70,7 +74,7 @@ class Model:
         """A row for each photo in some files or folders: path, label, confidence and regions.
 
         Confidence is from 0 to 1. Regions are `xyxy` boxes in the photo's pixels, best first.
-        A multi-label run gives a row for each label of each photo.
+        A multi-label run gives a row for each label of each photo, and a detector for each box.
         """
         return row_per_label(self._table(photos, explain=False))
 
@@ -82,7 +86,7 @@ class Model:
         files = _files(photos)
         table = self.predictor(files, explain=explain)
         table.insert(0, "path", [str(file) for file in files])
-        return table
+        return with_examples(table, self.run) if "mode" in table else table
 
     def explain(self, photo: str | Path) -> Figure:
         """Where the model looked, best first in red, orange, yellow and green."""
@@ -90,30 +94,56 @@ class Model:
             raise UserError(f"'{photo}' is a folder. `explain` takes one photo.")
         return draw_prediction(next(self.explanations(photo).itertuples()))
 
+    def enrol(
+        self,
+        support: str | Path,
+        out: str | Path | None = None,
+        only_new: bool = False,
+        fine_tune: bool = False,
+    ) -> "Model":
+        """A new model, saved in `out`, that knows the classes of `support`. This one is unchanged."""
+        run = enrolment.enrol(self.run, self.predictor, support, out, only_new, fine_tune)
+        return _open(run, self.predictor.acceleration)
 
-# %% ../nbs/api.ipynb #774d2435
-def load(
-    run: str | Path | Run, device: str = "auto", precision: str = "auto", views: int | None = None
+
+# %% ../nbs/api.ipynb #2aa1979e
+def _open(
+    run: Run, acceleration: Acceleration, views: int | None = None, threshold: float | None = None
 ) -> Model:
-    """Open a finished run. Nothing is downloaded. `views` overrules RARL's setting."""
-    runtime = runtime_from({"device": device, "precision": precision})
-    run = run if isinstance(run, Run) else Run.open(run)
-    if not run.metrics:
-        raise UserError(f"The run in {run.folder} is unfinished. Repeat its command to resume it.")
-    kind = find_method(run.record.paper)
-    recipe = type(kind.recipes["paper"])().changed(run.record.recipe | {"pretrained": False})
+    record, kind = run.record, find_method(run.record.paper)
+    recipe = type(kind.recipes["paper"])().changed(record.recipe | {"pretrained": False})
     if views is not None:
         if not hasattr(recipe, "views"):
             raise UserError(f"{kind.title} predicts from one view, and takes no `views`.")
         recipe = recipe.changed({"views": views})
-    method = kind(recipe, len(run.record.classes))
+    if threshold is not None and record.threshold is None:
+        raise UserError("This run gives each photo one label, and takes no `threshold`.")
+    if threshold is not None and not 0 < threshold <= 1:
+        raise UserError(f"A threshold is above 0 and at most 1, unlike {threshold}.")
+    method = kind(recipe, len(record.classes))
     with reading(run.folder / "model.safetensors") as file:
         method.load_weights(load_file(file))
-    acceleration, record = Acceleration.choose(runtime), run.record
-    return Model(run, Predictor(method, record.classes, acceleration, record.threshold))
+    return Model(
+        run, predictor_for(method, record.classes, acceleration, threshold or record.threshold)
+    )
 
 
-# %% ../nbs/api.ipynb #8923076d
+def load(
+    run: str | Path | Run,
+    device: str = "auto",
+    precision: str = "auto",
+    views: int | None = None,
+    threshold: float | None = None,
+) -> Model:
+    """Open a finished run. Nothing is downloaded. `views` and `threshold` overrule its own."""
+    runtime = runtime_from({"device": device, "precision": precision})
+    run = run if isinstance(run, Run) else Run.open(run)
+    if not (run.metrics or run.record.enrolments):
+        raise UserError(f"The run in {run.folder} is unfinished. Repeat its command to resume it.")
+    return _open(run, Acceleration.choose(runtime), views, threshold)
+
+
+# %% ../nbs/api.ipynb #28190f6f
 def _split_to_score(records: Records, split: str | None) -> Records:
     if "split" in records.table and (chosen := records.part(split) if split else records.scored()):
         if not split and "test" in records.unlabelled:
@@ -126,6 +156,18 @@ def _split_to_score(records: Records, split: str | None) -> Records:
     return records
 
 
+def _known(records: Records, runs: list[Run]) -> Records:
+    held_out = {name for run in runs for name in run.record.data.held_out} & set(records.classes)
+    rest = without(records, held_out)
+    if not rest:
+        raise UserError(
+            f"Every photo holds a class that the run left out: {some(sorted(held_out))}."
+        )
+    if gone := len(records) - len(rest):
+        say(f"Leaving out {gone:,} photos that hold a class that the run left out.")
+    return rest
+
+
 def _unseen(records: Records, runs: list[Run]) -> Records:
     table, seen = with_digests(records).table, set[str]()
     for run in runs:
@@ -133,6 +175,7 @@ def _unseen(records: Records, runs: list[Run]) -> Records:
         held_out = run.record.recipe["val_share"] or run.record.threshold is not None
         used = known["split"].isin(["train", "tune", "val"] if held_out else ["train"])
         seen |= set(known["digest"][used]) - set(known["digest"][known["split"] == scored_on])
+        seen |= set(known["digest"][known["split"] == "support"])
     used = table["digest"].isin(seen)
     if used.all():
         raise UserError(
@@ -156,8 +199,9 @@ def evaluate(
     if not runs:
         raise UserError("There is no run to score.")
     models = [load(each, device, precision, views) for each in runs]
-    records = open_data(data, multilabel=any(model.predictor.rule for model in models))
-    records = _unseen(_split_to_score(records, split), [model.run for model in models])
+    opened = [model.run for model in models]
+    records = open_data(data, multilabel=any(each.record.threshold for each in opened))
+    records = _unseen(_known(_split_to_score(records, split), opened), opened)
     if len(models) == 1:
         return score(models[0].predictor, records)[0]
     return score_together([model.predictor for model in models], records)

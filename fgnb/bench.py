@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ["ROUNDS", "rates", "yardstick", "time_method", "benchmark", "summary"]
 
-# %% ../nbs/bench.ipynb #06d3f847
+# %% ../nbs/bench.ipynb #83fc9d1b
+import gc
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -20,8 +21,8 @@ import torch
 import torch.nn.functional as F
 
 from .engine.acceleration import Acceleration, choose_device
+from .engine.detecting import predictor_for
 from .engine.fitting import Plan, build, training_photos
-from .engine.prediction import Predictor
 from .engine.recipe import runtime_from
 from .engine.trainer import Step, train_epoch
 from .planning import papers_for, plan_run
@@ -68,18 +69,26 @@ def yardstick(device: torch.device) -> dict[str, float]:
     return {"batch": size, **rates({"train": train, "predict": predict}, size * steps, device)}
 
 
-# %% ../nbs/bench.ipynb #df824a76
+# %% ../nbs/bench.ipynb #0ed733c5
+def _peak_gib(job: Callable[[], object], device: torch.device) -> float:
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats(device)
+    job()
+    return torch.cuda.max_memory_allocated(device) / 2**30
+
+
 def time_method(plan: Plan, count: int) -> list[dict[str, Any]]:
     """Rows for training and for prediction, on `count` of the plan's training photos."""
     device, training = plan.acceleration.device, plan.records.part("train")
 
     def predicting(acceleration: Acceleration, **changes: int) -> Callable[[], object]:
         method = build(replace(plan, recipe=plan.recipe.changed(changes)))
-        predictor = Predictor(method, plan.records.classes, acceleration, plan.record.threshold)
-        return partial(predictor, sample.files, "")
+        predictor = predictor_for(method, plan.records.classes, acceleration, plan.record.threshold)
+        return partial(predictor, sample.files * repeats, "")
 
     one_view = {"views": 1} if hasattr(plan.recipe, "views") else {}
-    size = plan.recipe.batch_size
+    repeats = 4 if device.type == "cuda" else 1  # or waiting for the first batch would count most
+    size, memory = plan.recipe.batch_size, {}
     count = max(count // size, 1) * size  # whole batches
     sample = replace(training, table=training.table.sample(count, replace=True, random_state=0))
     modes = {
@@ -91,11 +100,17 @@ def time_method(plan: Plan, count: int) -> list[dict[str, Any]]:
         photos, labels = training_photos(replace(plan, records=sample, runtime=runtime))
         step = Step(build(plan), acceleration)
         jobs["train"][mode] = partial(train_epoch, step, photos, labels, 1, lambda: None)
+        if mode == "tuned" and device.type == "cuda":  # while no other model is on it
+            memory = {"peak_gib": _peak_gib(jobs["train"][mode], device)}
         jobs["predict"][mode] = predicting(acceleration, **one_view)
     if one_view:
         jobs["predict"]["ten_views"] = predicting(plan.acceleration, views=10)
-    about = {"paper": plan.method.name, "acceleration": str(plan.acceleration), "photos": count}
-    return [about | {"task": task, **rates(both, count, device)} for task, both in jobs.items()]
+    about = {"paper": plan.method.name, "acceleration": str(plan.acceleration)}
+    tasks = [("train", count, memory), ("predict", count * repeats, {})]
+    return [
+        about | {"photos": photos, "task": task} | rates(jobs[task], photos, device) | more
+        for task, photos, more in tasks
+    ]
 
 
 def benchmark(

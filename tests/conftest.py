@@ -13,19 +13,22 @@ import fgnb
 from fgnb.cli import main
 from fgnb.data.scenes import scenes
 from fgnb.data.toy import toy
-from fgnb.engine.method import Batch
+from fgnb.engine.method import Batch, Detector
 from fgnb.papers.catalogue import METHODS
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
 TINY = {"backbone": "resnet10t", "pretrained": False, "image_size": 48, "epochs": 1}
 AWKWARD = ["007", "=NA $x^$", "<i>Grünfink"]
+CLASSIFIERS = [name for name, method in METHODS.items() if not issubclass(method, Detector)]
 TINY_FLAGS = [word for key, value in TINY.items() for word in ("--set", f"{key}={value}")]
 
 
 def narrow(paper):
     """What a paper needs besides `TINY` to be small."""
-    return {"width": 32, "bins": 2} if paper == "rarl" else {}
+    detector = {"pyramid_width": 16, "region_width": 32, "embedding_width": 16, "bins": 2}
+    detector |= {"num_proposals": 12, "num_hard": 8, "anchor_scale": 2}
+    return {"rarl": {"width": 32, "bins": 2}, "repmet-detector": detector}.get(paper, {})
 
 
 def make(paper, recipe="quick", classes=3, **settings):
@@ -35,6 +38,10 @@ def make(paper, recipe="quick", classes=3, **settings):
     method = METHODS[paper](METHODS[paper].recipes[recipe].changed(settings), classes)
     side = method.recipe.view_side
     return method, Batch(torch.rand(4, 3, side, side), torch.tensor([0, 1, 1, classes - 1]))
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 def program(name, *words, folder=Path(sys.executable).parent, **options):
@@ -143,3 +150,13 @@ def real_data():
     if not (folder / "cub40").is_dir():
         pytest.skip("FGNB_TEST_DATA does not name a folder with cub40 in it")
     return folder
+
+
+@pytest.fixture(scope="session")
+def detector_run(tmp_path_factory):
+    folder, paper = tmp_path_factory.mktemp("boxes"), "repmet-detector"
+    data = write_voc(folder / "data")
+    settings = (
+        TINY | narrow(paper) | {"novel": "fourth", "sigma": 2}
+    )  # wide modes, to find anything
+    return fgnb.train(paper, data, folder / "run", "quick", **settings)

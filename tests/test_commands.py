@@ -114,6 +114,7 @@ def test_replicate_from_a_wheel_on_a_users_folder(tmp_path, birds):
     for paper, figures, headings in [
         ("p2p-net", 7, ["Parts across poses", "Grad-CAM", "With and without the regulariser"]),
         ("rarl", 3, []),
+        ("repmet", 5, ["The modes of a class", "Embeddings and representatives"]),
         ("ws-dan", 6, ["Single attention maps", "The object map and the closer look"]),
     ]:
         (report,) = (file.read_text() for file in tmp_path.rglob(f"{paper}/report.html"))

@@ -5,7 +5,7 @@ from copy import deepcopy
 import pytest
 import safetensors.torch
 import torch
-from conftest import CPU, TINY, make, narrow
+from conftest import CLASSIFIERS, CPU, TINY, make, narrow
 
 import fgnb
 from fgnb.engine.acceleration import Acceleration
@@ -13,9 +13,8 @@ from fgnb.engine.method import Batch
 from fgnb.engine.prediction import folded
 from fgnb.engine.recipe import Runtime
 from fgnb.engine.trainer import Step
-from fgnb.papers.catalogue import METHODS
 
-EVERY = [(paper, recipe) for paper in METHODS for recipe in ("paper", "quick")]
+EVERY = [(paper, recipe) for paper in CLASSIFIERS for recipe in ("paper", "quick")]
 
 
 def same_draws(function, *arguments):
@@ -101,7 +100,7 @@ def test_tuned_steps_equal_plain_steps(paper, recipe):
 
 
 @pytest.mark.parametrize("backbone", ["resnet10t", "test_efficientnet", "test_convnext"])
-@pytest.mark.parametrize("paper", METHODS)
+@pytest.mark.parametrize("paper", CLASSIFIERS)
 def test_folding_changes_no_prediction_and_leaves_the_model_alone(paper, backbone):
     method, batch = make(paper, backbone=backbone, image_size=96)
     for _ in range(3):
@@ -117,18 +116,19 @@ def test_folding_changes_no_prediction_and_leaves_the_model_alone(paper, backbon
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("paper", METHODS)
+@pytest.mark.parametrize("paper", CLASSIFIERS)
 def test_a_replayed_graph_follows_new_batches_and_the_schedule(paper, compiled):
     method, batch = make(paper, dropout=0, lr=1e-5, image_size=96)
     graphed = Step(method, Acceleration.choose(Runtime(precision="float32", compile=compiled)))
     plain = Step(deepcopy(method), Acceleration(graphed.acceleration.device))
     for factor in (1, 1, 1, 1, 0.5, 0):
         batch = Batch(torch.rand_like(batch.images).cuda(), batch.labels.roll(1).cuda())
-        before = next(method.heads.parameters()).clone()
+        weight = next(method.backbone.parameters())
+        before = weight.clone()
         assert graphed(batch, factor)[0].item() == pytest.approx(
             plain(batch, factor)[0].item(), 0.02
         )
-        assert torch.equal(next(method.heads.parameters()), before) == (factor == 0)
+        assert torch.equal(weight, before) == (factor == 0)
     assert graphed.run.graph is not None
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import TINY, narrow
+from conftest import CLASSIFIERS, TINY, contents, narrow
 from PIL import Image
 from sklearn.metrics import accuracy_score, balanced_accuracy_score
 
@@ -17,15 +17,10 @@ from fgnb.data.toy import toy
 from fgnb.engine import fitting
 from fgnb.engine.method import Prediction
 from fgnb.metrics.classification import accuracy
-from fgnb.papers.catalogue import METHODS
-
-
-def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 @pytest.mark.parametrize("recipe", ["paper", "quick"])
-@pytest.mark.parametrize("paper", METHODS)
+@pytest.mark.parametrize("paper", CLASSIFIERS)
 def test_a_resumed_run_ends_bit_for_bit_the_same(paper, recipe, birds, monkeypatch, capsys):
     settings = TINY | {"recipe": recipe, "epochs": 3, "val_share": 0.2, "device": "cpu"}
     settings |= narrow(paper)
@@ -125,7 +120,7 @@ def test_a_diverging_run_stops_and_saves_no_model(birds, tmp_path):
 
 
 @pytest.mark.parametrize("when", ["first step", "last step"])
-@pytest.mark.parametrize("paper", METHODS)
+@pytest.mark.parametrize("paper", CLASSIFIERS)
 def test_a_run_that_stops_being_finite_keeps_its_last_good_state(paper, when, birds, monkeypatch):
     settings, real = TINY | {"epochs": 2, "device": "cpu"}, fitting.train_epoch
     unbroken = fgnb.train(paper, birds, "unbroken", **settings)

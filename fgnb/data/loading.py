@@ -54,27 +54,30 @@ def read_square(file: Path, side: int) -> tuple[np.ndarray, tuple[int, int]]:
     return np.asarray(image.resize((side, side), Image.Resampling.BILINEAR)), size
 
 
-# %% ../../nbs/data/loading.ipynb #43393759
-def read_all(files: Sequence[Path], into: np.ndarray | None = None) -> None:
-    """Decode every file, keeping the squares in `into` if given. One error names all failures."""
+# %% ../../nbs/data/loading.ipynb #514808d0
+def read_all(files: Sequence[Path], into: np.ndarray | None = None) -> list[tuple[int, int]]:
+    """Decode every file for its size, keeping the squares in `into`. One error names all failures."""
 
-    def attempt(index: int) -> str:
+    def attempt(index: int) -> tuple[int, int] | UserError:
         try:
             if into is None:
-                read_photo(files[index], at_least=1)
-            else:
-                into[index] = read_square(files[index], into.shape[1])[0]
+                return read_photo(files[index], at_least=1).size
+            into[index], size = read_square(files[index], into.shape[1])
+            return size
         except UserError as error:
-            return str(error)
-        return ""
+            return error
 
-    failures = []
+    sizes, failures = [], []
     with progress("Reading photos", len(files)) as bar:
-        for failure in prefetch(attempt, range(len(files))):
-            failures += [failure] if failure else []
+        for outcome in prefetch(attempt, range(len(files))):
+            if isinstance(outcome, UserError):
+                failures.append(str(outcome))
+            else:
+                sizes.append(outcome)
             bar.update()
     if failures:
         raise UserError("\n".join(failures))
+    return sizes
 
 
 # %% ../../nbs/data/loading.ipynb #753ca969

@@ -13,7 +13,7 @@ __all__ = [
     "for_training",
 ]
 
-# %% ../../nbs/data/records.ipynb #5571440b
+# %% ../../nbs/data/records.ipynb #a3415fa4
 import hashlib
 import json
 from collections import Counter
@@ -37,6 +37,16 @@ class Object(NamedTuple):
     difficult: bool = False  # no fair target for a detector: hard to recognise, or a crowd
 
 
+def _box_targets(table: pd.DataFrame, position: dict[str, int]) -> np.ndarray:
+    most = max(map(len, table["objects"]), default=0) or 1
+    targets = np.tile(np.array([0, 0, 0, 0, -1, 0], np.float32), (len(table), most, 1))
+    for row, objects, size in zip(targets, table["objects"], table["size"], strict=True):
+        for place, (label, box, difficult) in enumerate(objects):
+            if label in position:
+                row[place] = [*np.divide(box, [*size, *size]), position[label], difficult]
+    return targets
+
+
 @dataclass(frozen=True)
 class Records:
     name: str
@@ -46,6 +56,7 @@ class Records:
     about: str = ""  # what the data is and whom to credit, for reports
     declared: tuple[str, ...] = ()  # classes that the label files name, even if no photo shows them
     unlabelled: tuple[str, ...] = ()  # splits that have no labels, and so no rows
+    held_out: tuple[str, ...] = ()  # classes whose photos have been taken out
 
     def __len__(self) -> int:
         return len(self.table)
@@ -59,8 +70,13 @@ class Records:
         return "labels" in self.table
 
     @property
+    def boxed(self) -> bool:
+        """Whether the objects' boxes are what is to be learnt. Such records are multi-label too."""
+        return "size" in self.table
+
+    @property
     def label_columns(self) -> list[str]:
-        return ["labels", "ignored"] if self.multilabel else ["label"]
+        return ["labels", "ignored", *["objects"] * self.boxed] if self.multilabel else ["label"]
 
     @property
     def present(self) -> set[str]:
@@ -94,10 +110,14 @@ class Records:
         """Each photo's position in `classes`, which are matched by name.
 
         For multi-label data `(N, C)`: 1 where a class is present, 0 if absent, -1 if ignored.
+        For boxed data `(N, M, 6)`: for each object its box in fractions of the photo, its class's
+        position, and whether it is difficult. Spare places have a box of zeros and the class -1.
         """
         if strangers := sorted(self.present - set(classes)):
             raise UserError(f"{self.name} has classes with no training photo: {some(strangers)}.")
         position = {name: index for index, name in enumerate(classes)}
+        if self.boxed:
+            return _box_targets(self.table, position)
         if not self.multilabel:
             return np.array([position[label] for label in self.table["label"]], np.int64)
         targets = np.zeros((len(self), len(classes)), np.int8)

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ["open_data"]
 
-# %% ../../nbs/data/sources.ipynb #54afaab5
+# %% ../../nbs/data/sources.ipynb #2c16b86e
 from pathlib import Path
 
 from . import cub
 from .benchmarks import BENCHMARKS, open_benchmark
 from .coco import read_coco
 from .folders import read_folders
+from .imagenet_loc import LABELS, read_imagenet_loc
 from .records import Records
 from .scenes import scenes
 from .toy import toy
@@ -23,6 +24,9 @@ def _read_layout(root: Path) -> Records:
     for candidate in (root, root / cub.FOLDER):
         if (candidate / "image_class_labels.txt").is_file():
             return cub.read_cub(candidate)
+    for candidate in (root, root / "ILSVRC"):
+        if (candidate / LABELS).is_dir():
+            return read_imagenet_loc(candidate)
     candidates = [root, *sorted(root.glob("VOC*")), *sorted(root.glob("VOCdevkit/*"))]
     years = [c for c in candidates if (c / "Annotations").is_dir() and (c / "JPEGImages").is_dir()]
     if len(years) > 1:

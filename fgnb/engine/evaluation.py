@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ["rank_metrics", "choose_rule", "score", "score_together"]
 
-# %% ../../nbs/engine/evaluation.ipynb #47d920e4
+# %% ../../nbs/engine/evaluation.ipynb #5e38c693
 from itertools import compress
 
 import numpy as np
 import pandas as pd
 
+from ..data.boxes import with_boxes
 from ..data.records import Records
+from .detecting import BoxPredictor, box_metrics
 from .label_sets import TOP_THREE_FLOORS, LabelRule
 from .prediction import Predictor
 from ..errors import UserError, some
@@ -66,7 +68,7 @@ def _where_it_glimpsed(
     return glimpse_rates(points, objects, view.to_fractions(view.box).numpy())
 
 
-# %% ../../nbs/engine/evaluation.ipynb #5d3af37e
+# %% ../../nbs/engine/evaluation.ipynb #1b81a51d
 def rank_metrics(
     scores: np.ndarray, targets: np.ndarray, classes: list[str], output: str
 ) -> dict[str, float]:
@@ -91,10 +93,9 @@ def _multi_label(
     return rank_metrics(scores, targets, classes, rule.output) | named
 
 
-def choose_rule(predictor: Predictor, validation: Records) -> float | None:
+def choose_rule(predictor: Predictor, validation: Records) -> float:
     """Let validation photos set a multi-label predictor's threshold, and give it."""
-    if predictor.rule is None:
-        return None
+    assert predictor.rule
     if validation.present:
         scores = np.stack(predictor(validation.files, "Choosing the threshold")["scores"])
         predictor.rule = predictor.rule.chosen_on(scores, validation.targets(predictor.classes))
@@ -103,7 +104,7 @@ def choose_rule(predictor: Predictor, validation: Records) -> float | None:
     return predictor.rule.threshold
 
 
-# %% ../../nbs/engine/evaluation.ipynb #d8124985
+# %% ../../nbs/engine/evaluation.ipynb #62ca482b
 def score(
     predictor: Predictor, records: Records, description: str = "Scoring"
 ) -> tuple[dict[str, float], pd.DataFrame]:
@@ -111,7 +112,9 @@ def score(
 
     Without a `description` it says nothing.
     """
-    if predictor.rule:
+    if isinstance(predictor, BoxPredictor):
+        records = records if records.boxed else with_boxes(records)
+    elif predictor.rule:
         records = records.as_multilabel()
     elif records.multilabel:
         raise UserError(f"{records.name} has several labels to a photo, but this run gives one.")
@@ -120,16 +123,20 @@ def score(
     targets = records.targets(predictor.classes)  # refuses a class that the model has never seen
     table = records.table.reset_index(drop=True)
     predictions = predictor(records.files, description, explain=True)
-    predictions = predictions.drop(columns="heat", errors="ignore")
+    predictions = predictions.drop(columns=["heat", "embedding"], errors="ignore")
     predictions.insert(0, "path", table["path"])
     predictions.insert(1, "truth", table[records.label_columns[0]])
     metrics: dict[str, float] = {"photos": len(table)}
-    if predictor.rule:
-        predictions.insert(2, "ignored", table["ignored"])
-        scores = np.stack(predictions["scores"])
-        metrics |= _multi_label(predictor.rule, predictor.classes, scores, targets)
+    if records.multilabel:
+        for column in records.label_columns[1:]:
+            predictions[column] = table[column]
         if description and (absent := sorted(set(predictor.classes) - records.present)):
             say(f"No scored photo shows these, so the means leave them out: {some(absent, 100)}.")
+    if records.boxed:
+        metrics |= box_metrics(predictions, predictor.classes)
+    elif predictor.rule:
+        scores = np.stack(predictions["scores"])
+        metrics |= _multi_label(predictor.rule, predictor.classes, scores, targets)
     else:
         metrics |= _single_label(predictor, predictions, table)
     if "glimpses" in predictions:

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ["Plan", "build", "training_photos", "fit"]
 
-# %% ../../nbs/engine/fitting.ipynb #89ce68f8
+# %% ../../nbs/engine/fitting.ipynb #8252fcbc
 import gc
 import json
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -20,14 +20,23 @@ from safetensors import safe_open
 from ..data.loading import PhotoStore, read_all
 from ..data.records import Records, fingerprint
 from .acceleration import Acceleration, describe_device
+from .detecting import THRESHOLD, predictor_for
 from .evaluation import choose_rule, score
+from .examples import save_examples
 from .label_sets import UNCHOSEN
 from .method import Batch, Method
 from .prediction import Predictor
 from .provenance import commit, versions
 from .recipe import Recipe, Runtime, shown
 from .runs import DataRecord, Run, RunRecord, existing_run, locked, reading
-from .trainer import Step, optimiser_state, restore_optimiser, seeded, train_epoch
+from fgnb.engine.trainer import (
+    Step,
+    optimiser_state,
+    restore_optimiser,
+    seeded,
+    settle,
+    train_epoch,
+)
 from ..errors import UserError
 from ..progress import progress, say
 
@@ -64,7 +73,8 @@ class Plan:
 
     @cached_property
     def acceleration(self) -> Acceleration:
-        return Acceleration.choose(self.runtime, self.recipe.epochs * self.steps_per_epoch)
+        chosen = Acceleration.choose(self.runtime, self.recipe.epochs * self.steps_per_epoch)
+        return replace(chosen, compiled=chosen.compiled and self.method.fixed_shapes)
 
     @cached_property
     def record(self) -> RunRecord:
@@ -76,7 +86,10 @@ class Plan:
             fingerprint=fingerprint(records),
             splits=records.table["split"].value_counts().to_dict(),
             scored_on=records.scored().table["split"].iloc[0],
+            boxed=records.boxed,
+            held_out=list(records.held_out),
         )
+        threshold = THRESHOLD if records.boxed else UNCHOSEN[recipe.output]
         return RunRecord(
             paper=self.method.name,
             recipe_name=self.recipe_name,
@@ -89,14 +102,14 @@ class Plan:
             versions=versions(),
             device=describe_device(self.acceleration.device),
             acceleration=str(self.acceleration),
-            threshold=UNCHOSEN[recipe.output] if records.multilabel else None,
+            threshold=threshold if records.multilabel else None,
         )
 
     def existing_run(self) -> Run | None:
         return existing_run(self.folder, self.record, type(self.recipe)().model_dump())
 
     def predictor(self, method: Method) -> Predictor:
-        return Predictor(method, self.records.classes, self.acceleration, self.record.threshold)
+        return predictor_for(method, self.records.classes, self.acceleration, self.record.threshold)
 
     def __str__(self) -> str:
         record, differences = self.record, self.recipe.differences(self.method.recipes["paper"])
@@ -111,13 +124,13 @@ class Plan:
         return "\n".join(lines)
 
 
-# %% ../../nbs/engine/fitting.ipynb #4c272b13
+# %% ../../nbs/engine/fitting.ipynb #9279ff0f
 def build(plan: Plan) -> Method:
     """The untrained model, tried on one blank image."""
     recipe = plan.recipe
     with seeded(plan.acceleration.device, recipe.seed):
         method = plan.method(recipe, len(plan.records.classes))
-    blank = Batch(torch.zeros(1, 3, recipe.view_side, recipe.view_side), torch.tensor([0]))
+    blank = Batch(torch.zeros(1, 3, recipe.view_side, recipe.view_side), method.blank_labels)
     try:
         with torch.no_grad(), seeded(plan.acceleration.device, recipe.seed):
             method.eval().explain(torch.zeros(1, 3, *[recipe.test_view.side] * 2))
@@ -139,7 +152,7 @@ def training_photos(plan: Plan) -> tuple[PhotoStore, torch.Tensor]:
     return photos, torch.tensor(training.targets(plan.records.classes))
 
 
-# %% ../../nbs/engine/fitting.ipynb #82f21b3f
+# %% ../../nbs/engine/fitting.ipynb #04c78110
 def _save_state(run: Run, step: Step, history: list[dict[str, float]]) -> None:
     run.save_tensors(
         "state", step.method.weights() | optimiser_state(step), history=json.dumps(history)
@@ -173,6 +186,8 @@ def _train(
         for epoch in range(len(history) + 1, epochs + 1):
             bar.set_description(f"{plan.title}, epoch {epoch}/{epochs}", refresh=False)
             start = time.perf_counter()
+            if epoch == 1:
+                settle(step, photos, labels, 0)
             losses = train_epoch(step, photos, labels, epoch, bar.update)
             history.append({"epoch": epoch, "seconds": time.perf_counter() - start, **losses})
             if validation.present:
@@ -184,7 +199,7 @@ def _train(
     return history
 
 
-# %% ../../nbs/engine/fitting.ipynb #fc2e6f45
+# %% ../../nbs/engine/fitting.ipynb #f93c29db
 def fit(plan: Plan) -> Run:
     """Carry out a plan: afresh, from its last epoch, or not at all if it is finished."""
     say(str(plan))
@@ -208,7 +223,9 @@ def fit(plan: Plan) -> Run:
         run.save_history(history)
         run.save_tensors("model", method.weights())
         predictor = plan.predictor(method)
-        run.record.threshold = choose_rule(predictor, plan.records.validation())
+        if predictor.rule:
+            run.record.threshold = choose_rule(predictor, plan.records.validation())
+        save_examples(run, predictor, plan.records.part("train"))
         run.record.metrics, predictions = score(predictor, plan.records.scored())
         run.record.seconds = round(sum(epoch["seconds"] for epoch in history), 1)
         run.save_table("predictions", predictions)

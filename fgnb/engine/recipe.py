@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ["Settings", "shown", "Runtime", "Recipe", "runtime_from"]
 
-# %% ../../nbs/engine/recipe.ipynb #17fc6d77
+# %% ../../nbs/engine/recipe.ipynb #130a047b
 import math
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from ..data.class_splits import SplitName
 from ..data.views import View
 from ..errors import UserError, unknown
 
@@ -47,7 +48,7 @@ class Runtime(Settings):
     cache_gib: float | None = Field(None, ge=0)  # by default 1.5 on a CPU and 8 beside a GPU
 
 
-# %% ../../nbs/engine/recipe.ipynb #e0fb5257
+# %% ../../nbs/engine/recipe.ipynb #55fe071d
 class Recipe(Settings):
     backbone: str = "resnet50.tv_in1k"
     pretrained: bool = True
@@ -71,6 +72,7 @@ class Recipe(Settings):
     decayed: Literal["all", "weights"] = "all"  # `weights` spares biases and normalisation
     val_share: float = Field(0.0, ge=0, lt=1)  # of the training photos, held out for tuning
     rule_share: float = Field(0.05, ge=0, lt=1)  # likewise, for a multi-label threshold
+    novel: SplitName = "none"  # the classes that are left out, for few-shot episodes
     seed: int = Field(0, ge=0, lt=2**32)
 
     @property

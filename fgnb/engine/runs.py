@@ -7,6 +7,7 @@ __all__ = [
     "FORMAT",
     "MEASURES",
     "DataRecord",
+    "Enrolment",
     "RunRecord",
     "reading",
     "Run",
@@ -14,7 +15,7 @@ __all__ = [
     "locked",
 ]
 
-# %% ../../nbs/engine/runs.ipynb #2a8332be
+# %% ../../nbs/engine/runs.ipynb #25f17988
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -44,6 +45,18 @@ class DataRecord(BaseModel):
     fingerprint: str
     splits: dict[str, int]  # photos in each
     scored_on: str
+    boxed: bool = False  # whether the run learnt boxes
+    held_out: list[str] = []  # classes of the data that the run does not know
+
+
+class Enrolment(BaseModel):
+    """One addition of classes to a trained model."""
+
+    source: str  # a digest of the weights that they were added to
+    support: str  # the fingerprint of their photos
+    examples: dict[str, int]  # how many each class had
+    only_new: bool
+    fine_tuned: bool
 
 
 class RunRecord(BaseModel):
@@ -62,11 +75,12 @@ class RunRecord(BaseModel):
     device: str
     acceleration: str
     seconds: float = 0  # of training, without reading photos and scoring
-    threshold: float | None = None  # of the rule for naming labels; None for one label a photo
-    metrics: dict[str, int | float] = {}  # empty until the run has finished
+    threshold: float | None = None  # for naming labels or boxes; None for one label a photo
+    metrics: dict[str, int | float] = {}  # empty until the run has finished, and after enrolment
+    enrolments: list[Enrolment] = []
 
 
-# %% ../../nbs/engine/runs.ipynb #b0f1afd9
+# %% ../../nbs/engine/runs.ipynb #e22f40a6
 @contextmanager
 def reading(file: Path) -> Iterator[Path]:
     """Turns a failure to read or use one of a run's files into a message that names it."""
@@ -115,7 +129,8 @@ class Run:
         return f"{MEASURES[self.measure]} {self.metrics[self.measure]:.1f}"
 
     def __repr__(self) -> str:
-        state = self.headline if self.metrics else "unfinished"
+        unscored = "enrolled" if self.record.enrolments else "unfinished"
+        state = self.headline if self.metrics else unscored
         return f"Run({self.record.paper} on {self.record.data.name}, {state}, in {self.folder})"
 
     def save_record(self) -> None:
@@ -139,7 +154,7 @@ class Run:
         write_atomically(self.folder / f"{name}.safetensors", content)
 
 
-# %% ../../nbs/engine/runs.ipynb #b3687709
+# %% ../../nbs/engine/runs.ipynb #a115bb76
 def existing_run(folder: Path, wanted: RunRecord, defaults: dict[str, Any]) -> Run | None:
     """The run `wanted`, if `folder` holds it; None if `folder` is free; otherwise an error.
 
@@ -152,6 +167,9 @@ def existing_run(folder: Path, wanted: RunRecord, defaults: dict[str, Any]) -> R
         return None
     run = Run.open(folder)
     saved = run.record
+    if saved.enrolments != wanted.enrolments:
+        kind = "other enrolled classes" if saved.enrolments else "no enrolled classes"
+        raise UserError(f"{folder} holds a run with {kind}. {advice}")
     if saved.paper != wanted.paper:
         raise UserError(f"{folder} holds a run of {saved.paper}. {advice}")
     if saved.data.fingerprint != wanted.data.fingerprint:

@@ -7,12 +7,14 @@ __all__ = [
     "make_optimiser",
     "Step",
     "seeded",
+    "epoch_batches",
+    "settle",
     "train_epoch",
     "optimiser_state",
     "restore_optimiser",
 ]
 
-# %% ../../nbs/engine/trainer.ipynb #26f83c8a
+# %% ../../nbs/engine/trainer.ipynb #a2e97855
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,10 +24,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.augmentation import augment, jitter_colours
+from ..data.augmentation import cut_windows, jitter_colours, move_objects, random_windows
 from ..data.loading import PhotoStore, prefetch, shuffled_batches
 from .acceleration import Acceleration, Replayed
-from .method import Batch, Method
+from .method import Batch, Detector, Method
 from ..errors import UserError
 from ..progress import say
 
@@ -51,7 +53,7 @@ def make_optimiser(method: Method, acceleration: Acceleration) -> torch.optim.Op
     return torch.optim.AdamW(groups, betas=betas, capturable=acceleration.graphed, fused=fused)
 
 
-# %% ../../nbs/engine/trainer.ipynb #b32287b5
+# %% ../../nbs/engine/trainer.ipynb #ef881065
 class Step:
     """Trains `method` on one batch at each call, and gives its loss terms in `names`' order."""
 
@@ -64,7 +66,8 @@ class Step:
         self.losses: Callable[[Batch], dict[str, Tensor]] = method.losses
         if acceleration.compiled:
             self.losses = torch.compile(method.losses, fullgraph=True, dynamic=False)
-        self.run = Replayed(self._update) if acceleration.graphed else self._update
+        replays = acceleration.graphed and method.fixed_shapes
+        self.run = Replayed(self._update) if replays else self._update
 
     def _update(self, images: Tensor, labels: Tensor) -> Tensor:
         with self.acceleration.autocast():
@@ -97,28 +100,49 @@ def seeded(device: torch.device, *key: int) -> Iterator[None]:
         yield
 
 
-# %% ../../nbs/engine/trainer.ipynb #69901b1c
-def train_epoch(
-    step: Step, photos: PhotoStore, labels: Tensor, epoch: int, tick: Callable[[], object]
-) -> dict[str, float]:
-    """Train for one epoch, counted from 1, and give the mean of each loss term and gauge."""
-    recipe, acceleration = step.method.train().recipe, step.acceleration
-    device = acceleration.device
+# %% ../../nbs/engine/trainer.ipynb #5fde7993
+def epoch_batches(step: Step, photos: PhotoStore, labels: Tensor) -> Iterator[Batch]:
+    """Every photo, shuffled and augmented by torch's random numbers, on the device."""
+    recipe, acceleration = step.method.recipe, step.acceleration
 
     def gather(indices: list[int]) -> list[Tensor]:
         return [acceleration.stage(source[indices]) for source in (photos, labels)]
 
-    autotuned = torch.backends.cudnn.flags(enabled=True, benchmark=acceleration.tuned)
+    for staged in prefetch(gather, shuffled_batches(len(labels), recipe.batch_size)):
+        squares, targets = (tensor.to(acceleration.device, non_blocking=True) for tensor in staged)
+        windows = random_windows(squares, recipe.view, recipe.zoom, recipe.padding)
+        images = cut_windows(squares, windows, recipe.view)
+        if isinstance(step.method, Detector):
+            targets = move_objects(targets, windows, recipe.view)
+        images = jitter_colours(images) if recipe.colour_jitter else images
+        yield Batch(images.contiguous(memory_format=acceleration.layout), targets)
+
+
+def settle(step: Step, photos: PhotoStore, labels: Tensor, epoch: int) -> None:
+    """Let the method look over the training photos, after so many epochs, without a gradient."""
+    method, acceleration = step.method.eval(), step.acceleration
+    with (
+        seeded(acceleration.device, method.recipe.seed, epoch, 1),
+        torch.no_grad(),
+        acceleration.autocast(),
+    ):
+        method.settle(epoch_batches(step, photos, labels))
+
+
+# %% ../../nbs/engine/trainer.ipynb #da7ba534
+def train_epoch(
+    step: Step, photos: PhotoStore, labels: Tensor, epoch: int, tick: Callable[[], object]
+) -> dict[str, float]:
+    """Train for one epoch, counted from 1, and give the mean of each loss term and gauge."""
+    recipe, device = step.method.train().recipe, step.acceleration.device
+    steps = math.ceil(len(labels) / recipe.batch_size)
+    autotuned = torch.backends.cudnn.flags(enabled=True, benchmark=step.acceleration.tuned)
     with seeded(device, recipe.seed, epoch), autotuned:
-        batches = shuffled_batches(len(labels), recipe.batch_size)
         totals = torch.zeros((), device=device)
-        for index, staged in enumerate(prefetch(gather, batches), (epoch - 1) * len(batches)):
-            squares, targets = (tensor.to(device, non_blocking=True) for tensor in staged)
-            images = augment(squares, recipe.view, recipe.zoom, recipe.padding)
-            batch = Batch(jitter_colours(images) if recipe.colour_jitter else images, targets)
-            totals = totals + step(batch, recipe.lr_factor(index, recipe.epochs * len(batches)))
+        for index, batch in enumerate(epoch_batches(step, photos, labels), (epoch - 1) * steps):
+            totals = totals + step(batch, recipe.lr_factor(index, recipe.epochs * steps))
             tick()
-    means = dict(zip(step.names, (totals / len(batches)).tolist(), strict=True))
+    means = dict(zip(step.names, (totals / steps).tolist(), strict=True))
     sound = torch.stack([tensor.isfinite().all() for tensor in step.method.weights().values()])
     if not (math.isfinite(sum(means.values())) and sound.all()):
         kept = f" The state after epoch {epoch - 1} is kept." if epoch > 1 else ""
@@ -126,6 +150,7 @@ def train_epoch(
             f"The loss or a weight stopped being finite in epoch {epoch}.{kept} "
             "Try a lower lr, in another folder."
         )
+    settle(step, photos, labels, epoch)
     gauges = {name: means.pop(name) for name in step.method.gauges}
     return {"loss": sum(means.values())} | {f"loss_{name}": means[name] for name in means} | gauges
 

@@ -47,7 +47,7 @@ def _create(name: str, pretrained: bool, stages: tuple[int, ...]) -> nn.Module:
         hub.disabled = was_disabled
 
 
-# %% ../../nbs/ideas/backbones.ipynb #7b52fb6b
+# %% ../../nbs/ideas/backbones.ipynb #ff57e982
 def _layers_up_to(net: nn.Module, stride: int) -> list[nn.Module]:
     """The modules of a timm network that lie within or before its stages of up to `stride`."""
     stages = [stage["module"] for stage in net.feature_info.info if stage["reduction"] <= stride]  # type: ignore
@@ -75,13 +75,15 @@ class Backbone(nn.Module):
         pretrained: bool = True,
         stages: tuple[int, ...] = (-1,),
         frozen_stride: int = 0,
+        frozen_norm: bool = False,
     ) -> None:
         super().__init__()
         self.net = _create(name, pretrained, stages)
-        self.frozen = [
-            m.requires_grad_(False).eval() for m in _layers_up_to(self.net, frozen_stride)
-        ]
+        norms = [m for m in self.net.modules() if frozen_norm and isinstance(m, nn.BatchNorm2d)]
+        layers = _layers_up_to(self.net, frozen_stride) + norms
+        self.frozen = [layer.requires_grad_(False).eval() for layer in layers]
         self.stage_channels: list[int] = self.net.feature_info.channels()  # type: ignore
+        self.strides: list[int] = self.net.feature_info.reduction()  # type: ignore
         self.channels = self.stage_channels[-1]
         last = getattr(self.net, "output_fmt", None) == "NHWC"  # as Swin gives its maps
         self.channels_first = Permute([0, 3, 1, 2]) if last else nn.Identity()

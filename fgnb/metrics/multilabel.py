@@ -6,6 +6,7 @@
 __all__ = [
     "RESAMPLES",
     "precision_recall",
+    "areas_under",
     "average_precisions",
     "resampled_map",
     "interval",
@@ -30,7 +31,16 @@ def precision_recall(
     return hits / passed.clip(min=1), hits / hits[:, -1:].clip(min=1)
 
 
-# %% ../../nbs/metrics/multilabel.ipynb #470dca2c
+# %% ../../nbs/metrics/multilabel.ipynb #cdcc816e
+def areas_under(precision: np.ndarray, recall: np.ndarray) -> np.ndarray:
+    """`(3, R)`: the three areas under each of `(R, N)` curves, whose recall rises to 1."""
+    envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
+    reached = np.stack([(recall >= tenths / 10).argmax(axis=1) for tenths in range(11)], axis=1)
+    gains = np.diff(recall, prepend=0)
+    eleven = np.take_along_axis(envelope, reached, axis=1).mean(axis=1)
+    return np.stack([eleven, (gains * envelope).sum(axis=1), (gains * precision).sum(axis=1)])
+
+
 def average_precisions(
     scores: np.ndarray, targets: np.ndarray, counts: np.ndarray | None = None
 ) -> np.ndarray:
@@ -40,12 +50,7 @@ def average_precisions(
     for c in np.flatnonzero((targets == 1).any(axis=0)):
         known = targets[:, c] >= 0
         precision, recall = precision_recall(scores[known, c], targets[known, c], counts[:, known])
-        envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
-        reached = np.stack([(recall >= tenths / 10).argmax(axis=1) for tenths in range(11)], axis=1)
-        gains = np.diff(recall, prepend=0)
-        eleven = np.take_along_axis(envelope, reached, axis=1).mean(axis=1)
-        found = [eleven, (gains * envelope).sum(axis=1), (gains * precision).sum(axis=1)]
-        areas[..., c] = np.where(recall[:, -1] > 0, found, np.nan)
+        areas[..., c] = np.where(recall[:, -1] > 0, areas_under(precision, recall), np.nan)
     return 100 * areas
 
 

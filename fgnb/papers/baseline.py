@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["PAPER", "FAST", "QUICK", "Baseline"]
 
-# %% ../../nbs/papers/baseline.ipynb #6e0411a1
+# %% ../../nbs/papers/baseline.ipynb #d2639a7a
 from torch import Tensor, nn
 
 from ..engine.method import Batch, Method, Prediction, Published
@@ -44,9 +44,11 @@ class Baseline(Method):
         self.backbone = Backbone(recipe.backbone, recipe.pretrained, (-1,), recipe.frozen_stride)
         self.heads["image"] = nn.Linear(self.backbone.channels, num_classes)
 
+    def features(self, images: Tensor) -> Tensor:
+        return self.pool(self.backbone(self.backbone.normalise(images)))
+
     def forward(self, images: Tensor) -> Prediction:
-        features = self.backbone(self.backbone.normalise(images))
-        return Prediction(self.heads["image"](self.pool(features)))
+        return Prediction(self.heads["image"](self.features(images)))
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         return {"image": self.cross_entropy(self(batch.images).logits, batch.labels)}

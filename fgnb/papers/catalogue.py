@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ["METHODS", "find_method"]
 
-# %% ../../nbs/papers/catalogue.ipynb #14eba487
+# %% ../../nbs/papers/catalogue.ipynb #0b868b0e
 from ..engine.method import Method
 from ..errors import unknown
 from .baseline import Baseline
 from .nts_net import NTSNet
 from .p2p_net import P2PNet
 from .rarl import RARL
+from .repmet import RepMet
+from .repmet_detector import RepMetDetector
 from .ws_dan import WSDAN
 
-_ALL: list[type[Method]] = [Baseline, NTSNet, P2PNet, WSDAN, RARL]
+_ALL: list[type[Method]] = [Baseline, NTSNet, P2PNet, WSDAN, RARL, RepMet, RepMetDetector]
 METHODS = {method.name: method for method in _ALL}
 
 

@@ -13,6 +13,7 @@ __all__ = [
     "draw_view",
     "draw_path",
     "draw_labels",
+    "draw_detections",
     "draw_answer",
     "explanation",
 ]
@@ -105,7 +106,7 @@ def draw_view(
         draw_heat(axis, Heat(heat.cpu().numpy(), [0, 0, side, side]))
 
 
-# %% ../../nbs/report/drawing.ipynb #4a2d979e
+# %% ../../nbs/report/drawing.ipynb #05292338
 def draw_path(axis: Axes, points: Sequence[Sequence[float]]) -> None:
     """Number the points in their order. Points that nearly meet share one tag."""
     axis.set_autoscale_on(False)
@@ -138,9 +139,37 @@ def draw_labels(axis: Axes, names: Sequence[str], boxes: Sequence[Sequence[float
         text.set(text=name, parse_math=False)  # a legend would drop a name that starts with `_`
 
 
+def draw_detections(axis: Axes, row: Any) -> None:
+    """Outline and name each of a row's boxes, with a colour for each class."""
+    colours = dict(zip(dict.fromkeys(row.labels), cycle(REGION_COLOURS.values())))
+    found = list(zip(row.labels, row.confidences, row.regions, strict=True))
+    axis.set_autoscale_on(False)
+    for label, confidence, (x0, y0, x1, y1) in reversed(found):  # the best on top
+        axis.add_patch(
+            Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, color=colours[label], linewidth=2)
+        )
+        right = x0 > axis.get_xlim()[1] / 2  # a tag grows towards the middle
+        style: dict[str, Any] = {"fontsize": 8, "bbox": {"fc": colours[label], "lw": 0, "pad": 1}}
+        style |= {
+            "ha": "right" if right else "left",
+            "va": "bottom" if y0 > axis.get_ylim()[0] / 12 else "top",
+        }
+        axis.text(
+            x1 if right else x0,
+            y0,
+            f"{label} {confidence:.0%}",
+            parse_math=False,
+            clip_on=True,
+            **style,
+        )
+
+
 def draw_answer(axis: Axes, photo: Photo, row: Any, note: str = "", regions: int = 6) -> None:
     """Show a photo with all that a row of a predictor's table says of it."""
-    if not hasattr(row, "labels"):
+    if hasattr(row, "detections"):
+        draw_boxes(axis, photo, [], note if row.labels else f"nothing found\n{note}")
+        draw_detections(axis, row)
+    elif not hasattr(row, "labels"):
         title = f"{row.label} ({row.confidence:.0%})\n{note}"
         draw_boxes(axis, photo, row.regions[:regions], title)
     elif row.labels:
@@ -157,6 +186,12 @@ def draw_answer(axis: Axes, photo: Photo, row: Any, note: str = "", regions: int
 
 def explanation(photo: Photo, row: Any) -> Figure:
     """A figure of one photo's answer."""
-    figure = Picture(figsize=(6, 5 + 0.2 * len(getattr(row, "labels", ()))), layout="constrained")
-    draw_answer(figure.subplots(), photo, row)
+    listed = 0 if hasattr(row, "detections") else len(getattr(row, "labels", ()))
+    examples = getattr(row, "thumbnails", [])
+    figure = Picture(figsize=(6 + 2 * bool(examples), 5 + 0.2 * listed), layout="constrained")
+    grid = figure.add_gridspec(3, 4)
+    draw_answer(figure.add_subplot(grid[:, :3] if examples else grid[:]), photo, row)
+    for place, image in enumerate(examples):
+        title = "" if place else f"Nearest to its\nrepresentative {row.mode + 1}"
+        draw_boxes(figure.add_subplot(grid[place, 3]), Photo(image, image.size), [], title)
     return figure

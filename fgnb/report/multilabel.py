@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["comparison", "scores", "per_class", "label_sets"]
 
-# %% ../../nbs/report/multilabel.ipynb #22976db5
+# %% ../../nbs/report/multilabel.ipynb #d1368ca3
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,7 +16,7 @@ from ..data.records import Records
 from ..engine.method import Published
 from ..engine.runs import Run
 from ..metrics.multilabel import interval, resampled_map
-from .tables import HEADINGS, ONE_SEED, as_html, beside_published, measured
+from .tables import HEADINGS, ONE_SEED, as_html, beside_published, lead, measured
 
 
 def _draws(run: Run) -> np.ndarray:
@@ -27,13 +27,7 @@ def _draws(run: Run) -> np.ndarray:
 
 def comparison(title: str, other: str, gap: float, gaps: np.ndarray) -> str:
     """Whether a gap in mAP is real, in words, from that gap in each draw of the photos."""
-    low, high = interval(gap, gaps)
-    verdict = "within" if low <= 0 <= high else "more than"
-    return (
-        f"{title} is {abs(gap):.1f} points {'below' if gap < 0 else 'above'} “{other}”. That is "
-        f"{verdict} what the choice of photos would explain "
-        f"(95% interval {low:+.1f} to {high:+.1f})."
-    )
+    return lead(title, other, gap, interval(0, gaps)[1])
 
 
 def scores(runs: dict[str, Run], published: Sequence[Published]) -> HTML:
@@ -59,7 +53,7 @@ def scores(runs: dict[str, Run], published: Sequence[Published]) -> HTML:
     return beside_published(run, rows, published, [*verdicts, ONE_SEED, kinds])
 
 
-# %% ../../nbs/report/multilabel.ipynb #79c50c97
+# %% ../../nbs/report/multilabel.ipynb #7f520bf9
 def per_class(runs: dict[str, Run], published: Sequence[Published]) -> HTML:
     """Each class's AP. Published ones are shown only beside the very same classes."""
     run = next(iter(runs.values()))
@@ -75,7 +69,7 @@ def per_class(runs: dict[str, Run], published: Sequence[Published]) -> HTML:
     table = pd.DataFrame({"Class": classes, "Photos": photos.values})
     for title, values in columns.items():
         table[title] = [f"{values[key]:.1f}" if key in values else "left out" for key in keys]
-    left_out = run.metrics["classes_left_out"]
+    left_out = sum(key not in run.metrics for key in keys)
     note = (
         f"Classes that no scored photo shows have no AP, and are left out of the means: {left_out}."
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["aligned_parts", "class_maps", "grad_cams", "image_vectors", "tsne", "sections"]
 
-# %% ../../nbs/report/p2p_net.ipynb #f6bc1488
+# %% ../../nbs/report/p2p_net.ipynb #f00f4bea
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -14,7 +14,6 @@ import pandas as pd
 import seaborn as sns
 import torch
 from matplotlib.figure import Figure
-from sklearn.manifold import TSNE
 from sklearn.metrics import silhouette_score
 from torch import Tensor
 
@@ -25,7 +24,7 @@ from ..ideas.backbones import Backbone
 from ..ideas.grad_cam import grad_cam
 from ..papers.p2p_net import P2PNet
 from .drawing import REGION_COLOURS, Section, draw_boxes, draw_view, panels
-from .figures import sample
+from .figures import in_plane, sample
 
 
 def aligned_parts(predictions: pd.DataFrame, root: Path) -> Figure:
@@ -71,7 +70,7 @@ def grad_cams(predictors: Mapping[str, Predictor], rows: pd.DataFrame, root: Pat
     return figure
 
 
-# %% ../../nbs/report/p2p_net.ipynb #a88f14d5
+# %% ../../nbs/report/p2p_net.ipynb #7fbf6334
 def image_vectors(predictor: Predictor, files: Sequence[Path]) -> np.ndarray:
     """The vectors of P2P-Net's image branch, all stages side by side."""
     assert isinstance(predictor.method, P2PNet)
@@ -87,10 +86,7 @@ def tsne(vectors: Mapping[str, np.ndarray], labels: Sequence[str]) -> Figure:
     figure, axes = panels(1, len(vectors), side=3.6)
     colours = pd.factorize(pd.Series(labels))[0]
     for axis, (title, points) in zip(axes[0], vectors.items(), strict=True):
-        plane = TSNE(
-            perplexity=min(30, len(points) / 4), metric="cosine", init="random", random_state=0
-        )
-        x, y = plane.fit_transform(points).T
+        x, y = in_plane(points)
         sns.scatterplot(x=x, y=y, hue=colours, palette="tab10", s=22, legend=False, ax=axis)
         if 1 < len(set(labels)) < len(labels):
             title += f"\nsilhouette {silhouette_score(points, colours, metric='cosine'):.2f}"

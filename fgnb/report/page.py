@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["to_page", "write_report"]
 
-# %% ../../nbs/report/page.ipynb #eea6f315
+# %% ../../nbs/report/page.ipynb #0404ce33
 from html import escape
 from pathlib import Path
 
@@ -49,8 +49,13 @@ def write_report(runs: dict[str, Run], photos: Path, device: str = "auto") -> Pa
     """Report on the first run, beside the others, in its folder. Gives the page's path."""
     run = next(iter(runs.values()))
     folders = {title: str(each.folder.resolve()) for title, each in runs.items()}
-    name = "report" if run.record.threshold is None else "report_multilabel"
-    notebook = execute(name, {"folders": folders, "photos": str(photos), "device": device})
+    parameters = {"folders": folders, "photos": str(photos)}
+    if run.record.threshold is None:
+        notebook = execute("report", parameters | {"device": device})
+    else:
+        notebook = execute(
+            "report_detection" if run.record.data.boxed else "report_multilabel", parameters
+        )
     write_atomically(run.folder / "report.ipynb", nbformat.writes(notebook))
     page = run.folder / "report.html"
     write_atomically(page, to_page(notebook, f"{run.record.paper} on {run.record.data.name}"))

@@ -10,6 +10,7 @@ __all__ = [
     "heading",
     "measured",
     "comparison",
+    "lead",
     "beside_published",
     "scores",
     "recorded",
@@ -19,7 +20,7 @@ __all__ = [
     "method_notes",
 ]
 
-# %% ../../nbs/report/tables.ipynb #92ff48d2
+# %% ../../nbs/report/tables.ipynb #c504a323
 from collections.abc import Sequence
 from html import escape
 
@@ -33,7 +34,12 @@ from ..metrics.classification import mcnemar
 from .drawing import REGION_COLOURS, Section
 from ..settings import paths
 
-HEADINGS = {"top1": "Top-1, %", "map": "mAP, %", "top3_class_f1": "Top-3 per-class F1, %"}
+HEADINGS = {
+    "top1": "Top-1, %",
+    "map": "mAP, %",
+    "pooled_ap": "Pooled AP, %",
+    "top3_class_f1": "Top-3 per-class F1, %",
+}
 ONE_SEED = "Each model was trained once, so the spread over seeds is not measured."
 
 
@@ -55,7 +61,7 @@ def heading(run: Run, title: str, citation: str) -> HTML:
     return HTML(f'<h1 class="tex2jax_ignore mathjax_ignore">{name}</h1>{body}')
 
 
-# %% ../../nbs/report/tables.ipynb #c031b95c
+# %% ../../nbs/report/tables.ipynb #5ea23272
 def measured(title: str, run: Run) -> dict[str, str]:
     """A run's row in a table of scores."""
     record, metrics, key = run.record, run.metrics, run.measure
@@ -81,6 +87,16 @@ def comparison(title: str, ours: pd.Series, other: str, theirs: pd.Series) -> st
         f"{title} is {standing} {other}. It alone is right on {wins} photos, and alone wrong on "
         f"{losses}. That is {verdict} what the choice of photos would explain (McNemar's test, "
         f"p = {p:.2g})."
+    )
+
+
+def lead(title: str, other: str, gap: float, reach: float) -> str:
+    """Whether a gap between two scores is real, in words, from the reach of its 95% interval."""
+    verdict = "within" if abs(gap) <= reach else "more than"
+    return (
+        f"{title} is {abs(gap):.1f} points {'below' if gap < 0 else 'above'} “{other}”. That is "
+        f"{verdict} what the choice of photos would explain "
+        f"(95% interval {gap - reach:+.1f} to {gap + reach:+.1f})."
     )
 
 
@@ -125,12 +141,14 @@ def scores(runs: dict[str, Run], published: Sequence[Published]) -> HTML:
     return beside_published(run, rows, published, _verdicts(runs))
 
 
-# %% ../../nbs/report/tables.ipynb #a20474a3
+# %% ../../nbs/report/tables.ipynb #ea792242
 def recorded(paper: str, published: Sequence[Published]) -> pd.DataFrame:
     """Published figures, and the runs of a paper's replication that are kept under `results/`."""
     rows = [("published", *figure) for figure in published if figure.measure in HEADINGS]
     for folder in sorted(file.parent for file in paths().results.glob(f"*/{paper}*/run.json")):
         run = Run.open(folder)
+        if run.record.paper not in (paper, "baseline"):  # another whose name starts alike
+            continue
         record, score = run.record, round(run.metrics[run.measure], 1)
         model = f"{folder.name}, {record.recipe_name}, seed {record.seed}, {record.device}"
         rows.append(("measured", model, record.data.name, score, run.measure))
