@@ -46,7 +46,7 @@ def train(
     return fit(plan_run(paper, data, out, recipe, settings))
 
 
-# %% ../nbs/api.ipynb #08dc3c1b
+# %% ../nbs/api.ipynb #5d1212b9
 def _files(photos: str | Path | Iterable[str | Path]) -> list[Path]:
     files = []
     for name in [photos] if isinstance(photos, str | Path) else photos:
@@ -101,7 +101,7 @@ class Model:
         only_new: bool = False,
         fine_tune: bool = False,
     ) -> "Model":
-        """A new model, saved in `out`, that knows the classes of `support`. This one is unchanged."""
+        """A new model, saved in `out`, with the classes of `support`. This one is unchanged."""
         run = enrolment.enrol(self.run, self.predictor, support, out, only_new, fine_tune)
         return _open(run, self.predictor.acceleration)
 

@@ -28,7 +28,8 @@ def narrow(paper):
     """What a paper needs besides `TINY` to be small."""
     detector = {"pyramid_width": 16, "region_width": 32, "embedding_width": 16, "bins": 2}
     detector |= {"num_proposals": 12, "num_hard": 8, "anchor_scale": 2}
-    return {"rarl": {"width": 32, "bins": 2}, "repmet-detector": detector}.get(paper, {})
+    others = {"rarl": {"width": 32, "bins": 2}, "repmet": {"embedding_width": 16}}
+    return (others | {"repmet-detector": detector}).get(paper, {})
 
 
 def make(paper, recipe="quick", classes=3, **settings):

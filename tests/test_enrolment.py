@@ -41,8 +41,9 @@ def test_new_classes_stand_beside_the_old_and_nothing_else_moves(base, tmp_path,
     assert contents(base.folder) == before and "enrolled" in repr(grown.run)
     old, new = weights(base), weights(grown.run)
     trained, modes = old.pop("head.representatives"), new.pop("head.representatives")
+    assert old.pop("head.variances").equal(new.pop("head.variances")[:3])
     torch.testing.assert_close(old, new, rtol=0, atol=0)
-    assert modes[:3, :3].equal(trained) and modes.any(dim=2).sum(dim=1).tolist() == [3, 3, 3, 16, 1]
+    assert modes[:3].equal(trained) and modes.any(dim=2).sum(dim=1).tolist() == [3, 3, 3, 2, 1]
     moved = fgnb.load(shutil.move("grown", "moved"))
     assert moved.predict(photos).equals(grown.predict(photos))
     if not fine_tune:

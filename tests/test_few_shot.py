@@ -21,6 +21,7 @@ from fgnb.few_shot.playing import answer, with_shots
 from fgnb.few_shot.regions import Regions, describe
 
 TOY = {"novel": "fourth", "image_size": 192, "epochs": 3, "backbone": "resnet18.tv_in1k"}
+TOY |= {"lr": 2e-4, "batch_size": 4, "pyramid_width": 64, "region_width": 256, "num_proposals": 16}
 
 
 @pytest.fixture(scope="module")
@@ -61,9 +62,9 @@ def test_an_enrolled_class_is_detected(toy_detector, tmp_path):
     ]
     grown = toy_detector.enrol(as_voc(tmp_path / "support", training, sum(places, [])), "grown")
     metrics = fgnb.evaluate(grown.run, "toy")
-    print(metrics, toy_detector.run.metrics)
     # Boxing every bird, with no idea of its species, would score about 12.
     assert all(metrics[f"ap/{name}"] > 30 for name in novel) and metrics["photos"] == 200
+    assert sum(metrics[f"ap/{name}"] for name in toy_detector.classes) / 6 > 40  # the old live on
     assert set(novel) <= set(grown.predict(scenes().part("test").files[:40])["label"])
 
 

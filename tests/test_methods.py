@@ -8,9 +8,10 @@ import torch
 from conftest import CLASSIFIERS, CPU, TINY, make, narrow
 
 import fgnb
+from fgnb.data.toy import toy
 from fgnb.engine.acceleration import Acceleration
 from fgnb.engine.method import Batch
-from fgnb.engine.prediction import folded
+from fgnb.engine.prediction import Predictor, folded
 from fgnb.engine.recipe import Runtime
 from fgnb.engine.trainer import Step
 
@@ -118,18 +119,33 @@ def test_folding_changes_no_prediction_and_leaves_the_model_alone(paper, backbon
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("paper", CLASSIFIERS)
 def test_a_replayed_graph_follows_new_batches_and_the_schedule(paper, compiled):
-    method, batch = make(paper, dropout=0, lr=1e-5, image_size=96)
+    # A graph draws other random numbers, so RARL's policy is given next to none.
+    method, batch = make(
+        paper, dropout=0, lr=1e-5, image_size=96, **{"sigma": 1e-4} if paper == "rarl" else {}
+    )
     graphed = Step(method, Acceleration.choose(Runtime(precision="float32", compile=compiled)))
     plain = Step(deepcopy(method), Acceleration(graphed.acceleration.device))
     for factor in (1, 1, 1, 1, 0.5, 0):
         batch = Batch(torch.rand_like(batch.images).cuda(), batch.labels.roll(1).cuda())
         weight = next(method.backbone.parameters())
-        before = weight.clone()
+        before = weight.detach().clone()
         assert graphed(batch, factor)[0].item() == pytest.approx(
             plain(batch, factor)[0].item(), 0.02
         )
         assert torch.equal(weight, before) == (factor == 0)
     assert graphed.run.graph is not None
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("explain", [False, True])
+@pytest.mark.parametrize(("paper", "recipe"), EVERY)
+def test_replayed_predictions_equal_direct_ones(paper, recipe, explain):
+    method, files = make(paper, recipe, image_size=96)[0], toy().files[:170]
+    predictor = Predictor(method, list("abc"), Acceleration.choose(Runtime()))
+    columns = ["label", "confidence", "regions"]
+    direct, replayed = (predictor(each, "", explain)[columns] for each in (files[-40:], files))
+    assert replayed[-40:].values.tolist() == direct.values.tolist()
+    assert predictor._entrances[explain].graph is not None
 
 
 def test_without_a_compiler_training_goes_on_and_says_so(monkeypatch, capsys):

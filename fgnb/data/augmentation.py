@@ -43,9 +43,9 @@ def augment(squares: Tensor, view: View, zoom: float = 0.0, padding: int = 0) ->
     return cut_windows(squares, random_windows(squares, view, zoom, padding), view)
 
 
-# %% ../../nbs/data/augmentation.ipynb #ca82da7f
+# %% ../../nbs/data/augmentation.ipynb #46e182c7
 def move_objects(objects: Tensor, windows: Tensor, view: View) -> Tensor:
-    """`(B, M, 6)` objects, whose boxes are fractions of the photo, with boxes in the views' pixels."""
+    """`(B, M, 6)` objects, with their boxes moved from fractions of the photo to the views."""
     corners = objects[..., :4].unflatten(2, (2, 2)) * view.stored - 0.5  # (B, M, corner, xy)
     scale, shift = windows.diagonal(dim1=1, dim2=2), windows[..., 2]
     moved = (

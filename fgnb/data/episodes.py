@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["Place", "Episode", "places_by_class", "draw_episodes", "to_json"]
 
-# %% ../../nbs/data/episodes.ipynb #066efcf8
+# %% ../../nbs/data/episodes.ipynb #ae75c875
 import json
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class Episode(NamedTuple):
 
 
 def places_by_class(records: Records) -> dict[str, dict[int, list[int]]]:
-    """For each class, its objects in each photo. Difficult ones and copies of a photo are left out."""
+    """For each class, its objects in each photo, less difficult ones and copies of a photo."""
     found: dict[str, dict[int, list[int]]] = {}
     copies = records.table["digest"].duplicated().tolist()
     for photo, row in enumerate(records.table.itertuples()):

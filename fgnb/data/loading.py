@@ -54,9 +54,9 @@ def read_square(file: Path, side: int) -> tuple[np.ndarray, tuple[int, int]]:
     return np.asarray(image.resize((side, side), Image.Resampling.BILINEAR)), size
 
 
-# %% ../../nbs/data/loading.ipynb #514808d0
+# %% ../../nbs/data/loading.ipynb #7c2b031f
 def read_all(files: Sequence[Path], into: np.ndarray | None = None) -> list[tuple[int, int]]:
-    """Decode every file for its size, keeping the squares in `into`. One error names all failures."""
+    """The size of every file, with its square kept in `into`. One error names all failures."""
 
     def attempt(index: int) -> tuple[int, int] | UserError:
         try:

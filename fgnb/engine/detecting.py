@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["THRESHOLD", "BoxPredictor", "predictor_for", "box_estimates", "box_metrics"]
 
-# %% ../../nbs/engine/detecting.ipynb #9aff7d67
+# %% ../../nbs/engine/detecting.ipynb #a974eb12
 from pathlib import Path
 from typing import Any
 
@@ -35,25 +35,19 @@ class BoxPredictor(Predictor):
         super().__init__(method, classes, acceleration)
         self.threshold = threshold
 
-    def _rows(
-        self, images: Tensor, sizes: list[tuple[int, int]], explain: bool
-    ) -> list[dict[str, Any]]:
-        rows, answer = [], (tensor.cpu() for tensor in self.method.detect(images))
-        for size, confidences, classes, boxes in zip(sizes, *answer, strict=False):
-            real = confidences > 0
-            regions, numbers = self._in_photo(boxes[real], size), classes[real].tolist()
-            values = confidences[real].tolist()
-            named = sum(value >= self.threshold for value in values)
-            rows.append(
-                {
-                    "labels": [self.classes[number] for number in numbers[:named]],
-                    "confidences": values[:named],
-                    "size": size,
-                    "regions": regions[:named],
-                    "detections": np.column_stack([np.reshape(regions, (-1, 4)), numbers, values]),
-                }
-            )
-        return rows
+    def _answer(self, images: Tensor, explain: bool) -> tuple[Tensor, Tensor, Tensor]:
+        return self.method.detect(images)
+
+    def _row(self, answer: tuple, i: int, size: tuple[int, int]) -> dict[str, Any]:
+        confidences, classes, boxes = (column[i, answer[0][i] > 0] for column in answer)
+        regions, named = self._in_photo(boxes, size), int((confidences >= self.threshold).sum())
+        return {
+            "labels": [self.classes[number] for number in classes[:named]],
+            "confidences": confidences[:named].tolist(),
+            "size": size,
+            "regions": regions[:named],
+            "detections": np.column_stack([np.reshape(regions, (-1, 4)), classes, confidences]),
+        }
 
 
 def predictor_for(

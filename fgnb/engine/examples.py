@@ -14,7 +14,7 @@ __all__ = [
     "with_examples",
 ]
 
-# %% ../../nbs/engine/examples.ipynb #3e5f9715
+# %% ../../nbs/engine/examples.ipynb #61459a27
 import base64
 from collections.abc import Mapping
 from io import BytesIO
@@ -51,7 +51,7 @@ def open_thumbnail(text: str) -> Image.Image:
 def find_examples(
     embeddings: Tensor, modes: Mapping[str, Tensor], records: Records
 ) -> pd.DataFrame:
-    """A row for each of some classes' `(K, e)` representatives, from the embeddings of `records`."""
+    """A row for each of some classes' `(K, e)` representatives, by the photos' embeddings."""
     rows, paths = [], records.table["path"].to_numpy()
     members = records.table.groupby("label").indices
     for label, own in modes.items():
@@ -84,7 +84,7 @@ def read_examples(run: Run) -> pd.DataFrame:
 
 
 def with_examples(answers: pd.DataFrame, run: Run) -> pd.DataFrame:
-    """Some answers, with the `examples` and the `thumbnails` of the representative that won each."""
+    """Some answers, with the `examples` and `thumbnails` of the representative that won each."""
     known = {(row.label, row.mode): row for row in read_examples(run).itertuples()}
     won = [known.get(pair) for pair in zip(answers["label"], answers["mode"], strict=True)]
     return answers.assign(

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ["BATCH_SIZES", "CORNERS", "folded", "Predictor", "row_per_label"]
 
-# %% ../../nbs/engine/prediction.ipynb #0708a5fe
-from collections.abc import Iterator, Sequence
+# %% ../../nbs/engine/prediction.ipynb #75056d7b
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,11 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.optimization import fuse
 from torch.fx.proxy import TraceError
+from torch.utils._pytree import tree_map_only
 
 from ..data.loading import prefetch, read_square
 from ..data.views import Heat
-from .acceleration import Acceleration
+from .acceleration import Acceleration, Replayed
 from .label_sets import LabelRule
 from .method import Explanation, Method
 from ..progress import progress
@@ -46,7 +48,7 @@ def folded(method: Method, bfloat16: bool) -> Method:
     return method
 
 
-# %% ../../nbs/engine/prediction.ipynb #1b4e5031
+# %% ../../nbs/engine/prediction.ipynb #1f994988
 class Predictor:
     """A method as it is now, with the names of its classes, on a device.
 
@@ -66,6 +68,8 @@ class Predictor:
         self.method, self.classes, self.acceleration = method, classes, acceleration
         self.view = method.recipe.test_view
         self.batch_size = BATCH_SIZES[acceleration.device.type]
+        replay: Callable = Replayed if acceleration.graphed else lambda function: function
+        self._entrances = {False: replay(method), True: replay(method.explain)}
 
     def _read(self, files: Sequence[Path]) -> tuple[Tensor, list[tuple[int, int]]]:
         squares = np.zeros((self.batch_size, self.view.stored, self.view.stored, 3), np.uint8)
@@ -94,12 +98,8 @@ class Predictor:
                 yield self._views(squares), sizes
                 bar.update(len(sizes))
 
-    def _rows(
-        self, images: Tensor, sizes: list[tuple[int, int]], explain: bool
-    ) -> list[dict[str, Any]]:
-        given = Explanation(*(self.method.explain(images) if explain else self.method(images)))
-        answer = Explanation._make(t if t is None else t.cpu() for t in given)
-        return [self._row(answer, i, size) for i, size in enumerate(sizes)]
+    def _answer(self, images: Tensor, explain: bool) -> Any:
+        return Explanation(*self._entrances[explain](images))
 
     def _in_photo(self, boxes: Tensor, size: tuple[int, int]) -> list:
         fractions = self.view.to_fractions(boxes).double().numpy()
@@ -143,10 +143,14 @@ class Predictor:
         A set of labels comes as the lists `labels` and `confidences`, with every class's `scores`.
         With `explain`, also the method's `order`, `heat`, `embedding` and the like.
         """
-        rows = []
+        rows, waiting = list[dict[str, Any]](), list[tuple]()
         for images, sizes in self.batches(files, description):
             with torch.no_grad(), self.acceleration.autocast():
-                rows += self._rows(images, sizes, explain)
+                answer = self._answer(images, explain)
+            rows += starmap(self._row, waiting)  # the batch before, while a GPU works on this one
+            answer = tree_map_only(Tensor, Tensor.cpu, answer)
+            waiting = [(answer, i, size) for i, size in enumerate(sizes)]
+        rows += starmap(self._row, waiting)
         answers = ["labels", "confidences", "scores"] if self.rule else ["label", "confidence"]
         return pd.DataFrame(rows, columns=None if rows else [*answers, "size", "regions"])
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["MOST_MODES", "STEPS", "BATCH", "RATES", "enrolled", "lessons", "fine_tune"]
 
-# %% ../../nbs/few_shot/adapting.ipynb #eeb351e9
+# %% ../../nbs/few_shot/adapting.ipynb #2e1a0e88
 from collections.abc import Sequence
 from copy import deepcopy
 
@@ -31,12 +31,14 @@ def enrolled(head: MixtureHead, examples: Sequence[Tensor], keep_old: bool = Fal
         centres(head.embed(each.to(device)), n) for each, n in zip(examples, counts, strict=True)
     ]
     representatives = pad_sequence(old + new, batch_first=True)
-    return MixtureHead(deepcopy(head.embed), representatives, head.geometry).eval()
+    grown = MixtureHead(deepcopy(head.embed), representatives, head.geometry).eval()
+    grown.variances.fill_(head.geometry.novel_variance)[: len(old)] = head.variances[: len(old)]
+    return grown
 
 
-# %% ../../nbs/few_shot/adapting.ipynb #deabc560
+# %% ../../nbs/few_shot/adapting.ipynb #f998abe3
 STEPS, BATCH = 20, 64  # regions in a step: this many on objects, and as many of background
-RATES = {"representatives": 3e-3, "embed": 3e-4, "weight": 1e-2, "bias": 1e-2}  # for Adam
+RATES = {"representatives": 1e-2, "embed": 1e-3, "weight": 3e-3, "bias": 3e-3}  # for Adam
 
 
 def lessons(regions: Regions, support: Sequence[Sequence[Place]]) -> tuple[Tensor, Tensor]:
@@ -56,7 +58,7 @@ def lessons(regions: Regions, support: Sequence[Sequence[Place]]) -> tuple[Tenso
 def fine_tune(
     head: MixtureHead | LinearHead, features: Tensor, labels: Tensor, old: int = 0
 ) -> None:
-    """Train a head in place. Its first `old` classes stay as they are, and `labels` count after them."""
+    """Train a head in place. Its first `old` classes stay, and `labels` count after them."""
     learners = dict(head.named_parameters())
     if old:
         learners = {"representatives": learners["representatives"]}

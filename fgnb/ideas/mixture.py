@@ -72,7 +72,7 @@ def centres(embeddings: Tensor, count: int) -> Tensor:
     return F.normalize(units.new_tensor(found))
 
 
-# %% ../../nbs/ideas/mixture.ipynb #5fb5d194
+# %% ../../nbs/ideas/mixture.ipynb #61603b30
 @dataclass(frozen=True)
 class Geometry:
     sigma: float = 0.5
@@ -81,21 +81,26 @@ class Geometry:
     background: bool = False
     sharpness: float = 15  # with a background, logits are this times the scores; if 0, their logs
     examples_per_mode: int = 1  # of a class that is added later
+    novel_variance: float = 1  # of such a class's modes, over that of the trained ones
 
 
 class MixtureHead(nn.Module):
     """From `(..., D)` features to logits: `(..., N)`, or with a background `(..., 1 + N)`."""
 
+    variances: Tensor  # (N, 1): each class's, in units of σ²
+
     def __init__(self, embed: nn.Module, representatives: Tensor, geometry: Geometry) -> None:
         super().__init__()
         self.embed, self.geometry = embed, geometry
         self.representatives = nn.Parameter(representatives)
+        self.register_buffer("variances", representatives.new_ones(len(representatives), 1))
 
     def distances(self, features: Tensor) -> Tensor:
         return squared_distances(self.embed(features), self.representatives)
 
     def logits(self, distances: Tensor) -> Tensor:
         sigma, sharpness = self.geometry.sigma, self.geometry.sharpness
+        distances = distances.where(distances == FAR, distances / self.variances)
         if not self.geometry.background:
             return class_logits(distances, sigma)
         scores = scores_with_background(distances, sigma)
@@ -115,7 +120,7 @@ class MixtureHead(nn.Module):
 
     @torch.no_grad()
     def recluster(self, features: Tensor, labels: Tensor) -> None:
-        """Move the representatives of each class among `labels` to the centres of its embeddings."""
+        """Move the representatives of each class in `labels` to the centres of its embeddings."""
         embeddings, count = self.embed(features.float()), self.representatives.shape[1]
         for label in labels.unique():
             found = centres(embeddings[labels == label], count)

@@ -33,9 +33,9 @@ def suppress(scores: Tensor, boxes: Tensor, soft: bool, floor: float, rounds: in
     return kept
 
 
-# %% ../../nbs/ideas/suppression.ipynb #de6694d4
+# %% ../../nbs/ideas/suppression.ipynb #178f7df1
 def detections(logits: Tensor, boxes: Tensor, soft: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Confidences, classes and boxes, best first, from `(B, R, 1 + C)` logits and `(B, R, 4)` boxes.
+    """Confidences, classes and boxes, best first, from `(B, R, 1 + C)` logits and their boxes.
 
     Each is `(B, D, ...)`. A photo with fewer than D detections ends in confidences of 0.
     """

@@ -21,11 +21,11 @@ def triplet_loss(embeddings: Tensor, labels: Tensor, margin: float = 0.5) -> Ten
     return ((distances - nearest_negative + margin).relu() * pairs).sum() / pairs.sum().clamp(min=1)
 
 
-# %% ../../nbs/ideas/triplets.ipynb #e53ec72f
+# %% ../../nbs/ideas/triplets.ipynb #9eb9c2ae
 def train_embedding(
-    features: Tensor, labels: Tensor, width: int, steps: int = 1000, lr: float = 1e-3
+    features: Tensor, labels: Tensor, width: int, steps: int = 300, lr: float = 1e-5
 ) -> nn.Module:
-    """A linear embedding of fixed `(M, D)` features, from batches of 200: three in four on objects."""
+    """A linear embedding of fixed `(M, D)` features, from batches of 150 objects and 50 others."""
     embed = nn.Linear(features.shape[1], width, device=features.device)
     nn.init.orthogonal_(embed.weight)
     optimiser = torch.optim.Adam(embed.parameters(), lr)

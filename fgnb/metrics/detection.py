@@ -68,7 +68,7 @@ def joined(tallies: Sequence[Tally]) -> Tally:
     return Tally(*map(np.concatenate, zip(*tallies, strict=True)))
 
 
-# %% ../../nbs/metrics/detection.ipynb #f8c672df
+# %% ../../nbs/metrics/detection.ipynb #03c7a9f6
 def _areas(
     confidences: np.ndarray,
     verdicts: np.ndarray,
@@ -76,7 +76,7 @@ def _areas(
     object_units: np.ndarray,
     groups: int,
 ) -> np.ndarray:
-    """`(2, 1 + groups)`: the 11-point and the all-point AP, of everything and without each group."""
+    """`(2, 1 + groups)`: the 11-point and all-point AP, of everything and without each group."""
     order = np.argsort(-confidences, kind="stable")
     order = order[verdicts[order] != IGNORED]
     hits, group = np.flatnonzero(verdicts[order] == HIT), units[order] % groups

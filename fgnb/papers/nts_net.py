@@ -50,15 +50,16 @@ class NTSRecipe(AnchorRecipe):
         return self
 
 
-# %% ../../nbs/papers/nts_net.ipynb #c93efeb6
+# %% ../../nbs/papers/nts_net.ipynb #d1895ca2
 PAPER = NTSRecipe()
-_OURS = {"crop_statistics": "own", "vote": "all"}
-FAST = PAPER.changed(baseline.FAST.model_dump() | _OURS)
+_OURS = {"crop_statistics": "own", "vote": "all", "anchor_scale": 2.8, "anchor_levels": 1}
+FAST = PAPER.changed(
+    baseline.FAST.model_dump() | _OURS | {"num_proposals": 4, "crop_share": 9 / 14}
+)
 QUICK = PAPER.changed(
     baseline.QUICK.model_dump()
     | _OURS
-    | {"num_proposals": 3, "num_parts": 3, "crop_share": 5 / 7}
-    | {"anchor_scale": 2.8, "anchor_levels": 1, "detail": 2}
+    | {"num_proposals": 3, "num_parts": 3, "crop_share": 5 / 7, "detail": 2}
 )
 
 

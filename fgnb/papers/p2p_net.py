@@ -29,7 +29,7 @@ def regulariser(whole: Tensor, from_parts: Tensor, kl: bool = False) -> Tensor:
     return (log_p.exp() * (log_p - log_q if kl else -log_q)).sum(dim=(1, 2)).mean()
 
 
-# %% ../../nbs/papers/p2p_net.ipynb #7b2fc9ac
+# %% ../../nbs/papers/p2p_net.ipynb #50df7c5e
 class P2PRecipe(AnchorRecipe):
     num_parts: int = Field(4, ge=1, le=6)  # N; alignment tries N! orders
     curriculum: bool = True
@@ -53,12 +53,13 @@ PAPER = P2PRecipe(
     weight_decay=5e-4,
 )
 _OURS = {"crop_statistics": "own", "encoder_momentum": 0.1, "normalisation": "backbone"}
-FAST = PAPER.changed(baseline.FAST.model_dump() | _OURS)
+_OURS |= {"anchor_scale": 2.8, "anchor_levels": 1}
+FAST = PAPER.changed(baseline.FAST.model_dump() | _OURS | {"head_lr_factor": 5})
 QUICK = PAPER.changed(
     baseline.QUICK.model_dump()
     | _OURS
     | {"backbone": "resnet34.tv_in1k", "head_lr_factor": 20, "hidden_width": 192}
-    | {"num_parts": 3, "anchor_scale": 2.8, "anchor_levels": 1}
+    | {"num_parts": 3}
 )
 
 

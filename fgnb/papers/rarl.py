@@ -56,7 +56,7 @@ def rewards(logits: Tensor, targets: Tensor) -> Tensor:
     return (places < count).sum(dim=1) / count[:, 0].clamp(min=1)
 
 
-# %% ../../nbs/papers/rarl.ipynb #1bb81283
+# %% ../../nbs/papers/rarl.ipynb #61c25df8
 class RARLRecipe(Recipe):
     steps: int = Field(5, ge=1, le=32)  # T
     num_regions: Literal[1, 3, 9] = (
@@ -114,14 +114,16 @@ PAPER = RARLRecipe(
     rule_share=0,
 )
 _OURS = {"loss": "sigmoid", "views": 1, "schedule": "cosine", "warmup": 0.05, "rule_share": 0.05}
-FAST = PAPER.changed(_OURS | {"epochs": 10, "head_lr_factor": 100})
+_OURS |= {"region_side": 0.5, "region_growth": 1.8, "gate_bias": 2, "standardise": True}
+FAST = PAPER.changed(
+    _OURS | {"epochs": 6, "lr": 3e-5, "head_lr_factor": 30, "dropout": 0.3, "views": 10}
+)
 QUICK = PAPER.changed(
     baseline.QUICK.model_dump()
     | _OURS
     | {"backbone": "resnet34.tv_in1k", "frozen_stride": 16, "image_size": 320, "view_share": 1}
     | {"zoom": 0.1, "epochs": 3, "lr": 5e-5, "head_lr_factor": 40, "reader_lr_factor": 8}
-    | {"region_side": 0.5, "region_growth": 1.8, "sigma": 0.3, "dropout": 0.2}
-    | {"bins": 1, "width": 512, "gate_bias": 2, "standardise": True, "mirror": "photo"}
+    | {"sigma": 0.3, "dropout": 0.2, "bins": 1, "width": 512, "mirror": "photo"}
 )
 
 

@@ -14,7 +14,7 @@ __all__ = [
     "WSDAN",
 ]
 
-# %% ../../nbs/papers/ws_dan.ipynb #f753c8b9
+# %% ../../nbs/papers/ws_dan.ipynb #20270f76
 import math
 from collections import OrderedDict
 from functools import partial
@@ -61,11 +61,10 @@ PAPER = WSDANRecipe(
     crop_share=1,
 )
 _OURS = {"crop_statistics": "own", "feature_scale": 20, "object_threshold": 0.4}
-FAST = PAPER.changed(baseline.FAST.model_dump() | _OURS)
+_OURS |= {"drop_threshold": 0.65}
+FAST = PAPER.changed(baseline.FAST.model_dump() | _OURS | {"feature_scale": 10})
 QUICK = PAPER.changed(
-    baseline.QUICK.model_dump()
-    | _OURS
-    | {"backbone": "resnet34.tv_in1k", "detail": 2, "drop_threshold": 0.65}
+    baseline.QUICK.model_dump() | _OURS | {"backbone": "resnet34.tv_in1k", "detail": 2}
 )
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["Result", "read_result", "table", "parts", "as_text"]
 
-# %% ../../nbs/report/few_shot.ipynb #709b8d39
+# %% ../../nbs/report/few_shot.ipynb #9a815286
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -41,7 +41,8 @@ def parts(result: Result) -> Iterator[str | pd.DataFrame]:
     yield (
         f"{protocol['episodes']} episodes, {protocol['ways']}-way, {protocol['queries']} queries a "
         f"class, seed {protocol['episode_seed']}, among {len(classes['unseen'])} unseen or "
-        f"{len(classes['seen'])} seen classes of {run['data']['name']} ({run['data']['scored_on']}). "
+        f"{len(classes['seen'])} seen classes of {run['data']['name']} "
+        f"({run['data']['scored_on']}). "
         f"Trained by recipe {run['recipe_name']} from {run['weights'] or 'random weights'}, seed "
         f"{run['seed']}, on {run['device']}. {run['data']['about']}"
     )
@@ -51,7 +52,7 @@ def parts(result: Result) -> Iterator[str | pd.DataFrame]:
     if "map" in result["rows"][0]:
         yield (
             "Pooled AP is the paper's figure: one ranking for all classes, in which a repeated "
-            "detection is ignored. mAP ranks each class apart, and counts a repeat as a false alarm."
+            "detection is ignored. mAP ranks each class apart, and a repeat is a false alarm."
         )
     yield "Trained representatives use no support, so their columns are the same."
     if run["weights"]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["modes_in_use", "modes", "embedding_map", "sections"]
 
-# %% ../../nbs/report/repmet.ipynb #f23cf202
+# %% ../../nbs/report/repmet.ipynb #6ba0532f
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -43,7 +43,7 @@ def modes(examples: pd.DataFrame) -> Figure:
 def embedding_map(
     embeddings: np.ndarray, labels: list[str], representatives: Mapping[str, np.ndarray]
 ) -> Figure:
-    """A t-SNE of some photos, as dots, and their classes' `(K, e)` representatives, as stars."""
+    """A t-SNE of some photos, as dots, and of each class's `(K, e)` modes, as stars."""
     x, y = in_plane(np.concatenate([embeddings, *representatives.values()]))
     owners = np.array([*labels, *(name for name, own in representatives.items() for _ in own)])
     figure, star = Picture(figsize=(8, 5), layout="constrained"), np.arange(len(x)) >= len(labels)
@@ -70,8 +70,8 @@ def sections(
         yield Section(
             "The modes of a class",
             "Classes drawn at random, with the training photos nearest to each mode, and how many "
-            f"photos it won. On average a class has {modes_in_use(examples).mean():.1f} modes that "
-            "win a tenth or more of its photos. Modes that show the same photos lie close together.",
+            f"it won. On average a class has {modes_in_use(examples).mean():.1f} modes that "
+            "win a tenth or more of its photos. Modes with the same photos lie close.",
             modes(examples[examples["label"].isin(names[:4])]),
         )
     chosen = shuffled[shuffled["truth"].isin(names)].head(400)
