@@ -142,6 +142,14 @@ def test_empty_photos_train_and_predict_and_boxes_are_clipped(voc, command):
         fgnb.train(PAPER, voc, "run", **SMALL)
 
 
+def test_one_class_is_enough_for_a_detector(voc):
+    for number in range(48):
+        label(voc, number, ("bird", [50, 50, 150, 120], False))
+    run = fgnb.train(PAPER, voc, "run", **SMALL)
+    assert run.record.classes == ["bird"] and run.history["loss_margin"][0] == 0
+    assert run.metrics["map"] == run.metrics["ap/bird"]
+
+
 def test_every_bad_box_is_named_before_training(voc, birds, tmp_path):
     label(voc, 3, ("b", [50, 50, 20, 80], False))
     label(voc, 4, ("c", [50, 50, 50, 80], False), ("d", [300, 0, 400, 80], False))

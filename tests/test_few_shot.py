@@ -161,6 +161,7 @@ def test_the_detectors_benchmark_through_papermill(tmp_path):
         for name in ("RepMet detector", "Detector features", "Triplet embedding")
         for tuned in (0, 1)
     ]
+    models += [(f"{name}, the paper's rule", 0) for name, _ in models[:4]]
     expected = {
         ("unseen", *model, n) for model in [*models, ("Fine-tuned classifier", 1)] for n in (1, 2)
     }

@@ -167,12 +167,13 @@ def hold_out(table: pd.DataFrame, share: float, split: str, seed: int = 0) -> pd
     return table.assign(split=table["split"].mask(training & table["digest"].isin(held), split))
 
 
-# %% ../../nbs/data/records.ipynb #235ecfbb
+# %% ../../nbs/data/records.ipynb #5e401397
 def _check_classes(records: Records) -> None:
     training = records.part("train")
     if "train" in records.unlabelled:
         raise UserError(f"The train split of {records.root} has no labels.")
-    if len(classes := sorted(training.present)) < 2:
+    classes = sorted(training.present)
+    if len(classes) + records.boxed < 2:  # a detector's other class is the background
         nothing = "no labels" if training else "no photos"
         found = f"one class only, '{classes[0]}'" if classes else nothing
         raise UserError(f"{records.root} has {found} to train on. It needs two classes or more.")

@@ -90,7 +90,7 @@ def classifier_contenders(
         )
 
 
-# %% ../../nbs/few_shot/contenders.ipynb #1ac59901
+# %% ../../nbs/few_shot/contenders.ipynb #f8df39d7
 def _new_classifier(trained: LinearHead, regions: Regions, episode: Episode) -> LinearHead:
     count = len(episode.classes)
     head = LinearHead(trained.in_features, 1 + count, device=trained.weight.device)
@@ -112,17 +112,21 @@ def _triplet_embedding(plain: Predictor, training: Records, width: int) -> nn.Mo
         return train_embedding(features.to(device), labels.to(device), width)
 
 
+def _by_either_rule(name: str, regions: Regions, head: MixtureHead) -> Iterator[Contender]:
+    yield from by_representatives(name, regions, head)
+    if (papers := replace(head.geometry, examples_per_mode=1, novel_variance=1)) != head.geometry:
+        plain = MixtureHead(head.embed, head.representatives, papers)
+        yield next(by_representatives(f"{name}, the paper's rule", regions, plain))
+
+
 def detector_contenders(
     ours: Predictor, plain: Predictor, photos: Records, training: Records
 ) -> Iterator[Contender]:
     head = head_of(ours)
-    yield from by_representatives(ours.method.title, describe(ours, photos), head)
-    regions = describe(plain, photos)
-    yield Contender(
-        "Fine-tuned classifier", regions, partial(_new_classifier, head_of(plain)), True
-    )  # type: ignore
+    yield from _by_either_rule(ours.method.title, describe(ours, photos), head)
+    regions, rest = describe(plain, photos), (head.representatives, head.geometry)
+    yield from _by_either_rule("Detector features", regions, MixtureHead(nn.Identity(), *rest))
     triplets = _triplet_embedding(plain, training, head.representatives.shape[2])
-    for name, embed in {"Detector features": nn.Identity(), "Triplet embedding": triplets}.items():
-        yield from by_representatives(
-            name, regions, MixtureHead(embed, head.representatives, head.geometry)
-        )
+    yield from by_representatives("Triplet embedding", regions, MixtureHead(triplets, *rest))
+    new_layer = partial(_new_classifier, head_of(plain))
+    yield Contender("Fine-tuned classifier", regions, new_layer, fine_tuned=True)

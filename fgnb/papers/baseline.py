@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["PAPER", "FAST", "QUICK", "Baseline"]
 
-# %% ../../nbs/papers/baseline.ipynb #d2639a7a
+# %% ../../nbs/papers/baseline.ipynb #21e444c1
 from torch import Tensor, nn
 
 from ..engine.method import Batch, Method, Prediction, Published
@@ -13,7 +13,7 @@ from ..engine.recipe import Recipe
 from ..ideas.backbones import Backbone
 
 PAPER = Recipe()
-# `quick` is tuned on validation photos. `fast` borrows its choices and is not tuned.
+# `quick` is tuned on validation photos. `fast` borrows its choices.
 FAST = PAPER.changed(
     {
         "view_share": 0.875,
