@@ -35,7 +35,7 @@ def weights(run):
 @pytest.mark.parametrize("fine_tune", [False, True])
 def test_new_classes_stand_beside_the_old_and_nothing_else_moves(base, tmp_path, fine_tune):
     before, model = contents(base.folder), fgnb.load(base)
-    photos = support(tmp_path / "support", wren=1, finch=20)
+    photos = support(tmp_path / "support", wren=1, finch=30)
     grown = model.enrol(photos, "grown", fine_tune=fine_tune)
     assert grown.classes == [*sorted(AWKWARD), "finch", "wren"] and len(model.classes) == 3
     assert contents(base.folder) == before and "enrolled" in repr(grown.run)
@@ -43,7 +43,7 @@ def test_new_classes_stand_beside_the_old_and_nothing_else_moves(base, tmp_path,
     trained, modes = old.pop("head.representatives"), new.pop("head.representatives")
     assert old.pop("head.variances").equal(new.pop("head.variances")[:3])
     torch.testing.assert_close(old, new, rtol=0, atol=0)
-    assert modes[:3].equal(trained) and modes.any(dim=2).sum(dim=1).tolist() == [3, 3, 3, 2, 1]
+    assert modes[:3, :2].equal(trained) and modes.any(dim=2).sum(dim=1).tolist() == [2, 2, 2, 3, 1]
     moved = fgnb.load(shutil.move("grown", "moved"))
     assert moved.predict(photos).equals(grown.predict(photos))
     if not fine_tune:

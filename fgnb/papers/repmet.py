@@ -59,7 +59,7 @@ class MixtureRecipe(Recipe):
         return MixtureHead(nn.Sequential(*layers, last), start, self.geometry)
 
 
-# %% ../../nbs/papers/repmet.ipynb #694cd898
+# %% ../../nbs/papers/repmet.ipynb #2364df6c
 def recluster(
     head: MixtureHead, describe: Callable[[Batch], tuple[Tensor, Tensor]], batches: Iterator[Batch]
 ) -> None:
@@ -82,7 +82,7 @@ PAPER = MixtureRecipe(
     head_lr_factor=10,
 )
 _OURS = {"hidden_width": 0, "embedding_width": 2048, "embedding_lr_factor": 0.1}
-_OURS |= {"sigma": 0.25, "examples_per_mode": 10, "label_smoothing": 0}
+_OURS |= {"num_modes": 2, "sigma": 0.25, "examples_per_mode": 10, "label_smoothing": 0}
 FAST = PAPER.changed(baseline.FAST.model_dump() | _OURS | {"epochs": 10})
 QUICK = FAST.changed({"frozen_stride": 16, "image_size": 224, "epochs": 4})
 
