@@ -9,6 +9,7 @@ from conftest import ROOT
 from fgnb.engine.recipe import Runtime, shown
 from fgnb.engine.runs import Run
 from fgnb.papers.catalogue import METHODS
+from fgnb.report.few_shot import read_result, table
 
 GUIDE = ROOT / "nbs" / "guide"
 QUOTED = {
@@ -29,6 +30,8 @@ def text(file):
 @pytest.mark.parametrize("page", [ROOT / "README.md", GUIDE / "results.md"])
 def test_scores_match_the_records(page):
     runs = [Run.open(folder) for folder in (ROOT / "results").glob("*-quick/*")]
+    if page.name == "README.md":  # has the headline figures only
+        runs = [run for run in runs if not run.record.data.held_out]
     assert runs
     for run in runs:
         record, metrics, key = run.record, run.metrics, run.measure
@@ -44,15 +47,22 @@ def test_scores_match_the_records(page):
 
 @pytest.mark.parametrize("paper", [name for name in METHODS if name != "baseline"])
 def test_the_recorded_run_has_todays_recipe(paper):
-    (folder,) = (ROOT / "results").glob(f"*-quick/{paper}")
-    record = Run.open(folder).record
-    quick = METHODS[paper].recipes["quick"]
-    assert type(quick)().changed(record.recipe) == quick
+    quick, folders = METHODS[paper].recipes["quick"], [*(ROOT / "results").glob(f"*-quick/{paper}")]
+    recipes = [Run.open(folder).record.recipe | {"novel": "none"} for folder in folders]
+    assert {type(quick)().changed(recipe) for recipe in recipes} == {quick}
 
 
-@pytest.mark.parametrize("name", ["cpu-quick", "cpu-paper", "cpu-quick-rarl", "cpu-paper-rarl"])
-def test_speeds_match_the_records(name):
-    for row in json.loads(text(ROOT / "results" / "speed" / f"{name}.json"))["rows"]:
+@pytest.mark.parametrize("file", sorted((ROOT / "results").glob("*/*/few-shot.json")))
+def test_few_shot_tables_match_the_records(file):
+    result, page = read_result(file), text(GUIDE / "few_shot.md")
+    assert result["run"]["recipe"] == Run.open(file.parent).record.recipe
+    for key in result["rows"][0].keys() & {"top1", "pooled_ap", "map"}:
+        assert all(f"| {' | '.join(row)} |" in page for row in table(result, key).values)
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "results" / "speed").glob("*.json")))
+def test_speeds_match_the_records(file):
+    for row in json.loads(text(file))["rows"]:
         cells = "| {task} | {tuned:.1f} | {plain:.1f} | {over_plain:.2f} |".format(**row)
         assert cells in text(GUIDE / "speed.md")
 

@@ -8,10 +8,9 @@ import torch
 from conftest import CLASSIFIERS, CPU, TINY, make, narrow
 
 import fgnb
-from fgnb.data.toy import toy
 from fgnb.engine.acceleration import Acceleration
 from fgnb.engine.method import Batch
-from fgnb.engine.prediction import Predictor, folded
+from fgnb.engine.prediction import folded
 from fgnb.engine.recipe import Runtime
 from fgnb.engine.trainer import Step
 
@@ -134,18 +133,6 @@ def test_a_replayed_graph_follows_new_batches_and_the_schedule(paper, compiled):
         )
         assert torch.equal(weight, before) == (factor == 0)
     assert graphed.run.graph is not None
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("explain", [False, True])
-@pytest.mark.parametrize(("paper", "recipe"), EVERY)
-def test_replayed_predictions_equal_direct_ones(paper, recipe, explain):
-    method, files = make(paper, recipe, image_size=96)[0], toy().files[:170]
-    predictor = Predictor(method, list("abc"), Acceleration.choose(Runtime()))
-    columns = ["label", "confidence", "regions"]
-    direct, replayed = (predictor(each, "", explain)[columns] for each in (files[-40:], files))
-    assert replayed[-40:].values.tolist() == direct.values.tolist()
-    assert predictor._entrances[explain].graph is not None
 
 
 def test_without_a_compiler_training_goes_on_and_says_so(monkeypatch, capsys):

@@ -12,17 +12,16 @@ __all__ = [
     "Replayed",
 ]
 
-# %% ../../nbs/engine/acceleration.ipynb #3cbd8e2e
+# %% ../../nbs/engine/acceleration.ipynb #f8d653c0
 import platform
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from .recipe import Runtime
 from ..errors import UserError
@@ -102,16 +101,16 @@ def describe_device(device: torch.device) -> str:
     return f"{model[1] if model else platform.machine()} CPU, {torch.get_num_threads()} threads"
 
 
-# %% ../../nbs/engine/acceleration.ipynb #a6cf959d
+# %% ../../nbs/engine/acceleration.ipynb #58b0241e
 class Replayed:
     """Calls a function of CUDA tensors of fixed shapes, from the fourth time on as a graph."""
 
-    def __init__(self, function: Callable[..., Any], warm_up: int = 3) -> None:
+    def __init__(self, function: Callable[..., Tensor], warm_up: int = 3) -> None:
         self.function, self.warm_up = function, warm_up
         self.graph: torch.cuda.CUDAGraph | None = None
         self.stream: torch.cuda.Stream | None = None
 
-    def __call__(self, *inputs: Tensor) -> Any:
+    def __call__(self, *inputs: Tensor) -> Tensor:
         with torch.cuda.device(inputs[0].device):
             self.stream = self.stream or torch.cuda.Stream()
             if self.warm_up:
@@ -132,4 +131,4 @@ class Replayed:
             for recorded, tensor in zip(self.inputs, inputs, strict=True):
                 recorded.copy_(tensor)
             self.graph.replay()
-            return tree_map_only(Tensor, Tensor.clone, self.output)
+            return self.output.clone()

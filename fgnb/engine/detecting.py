@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["THRESHOLD", "BoxPredictor", "predictor_for", "box_estimates", "box_metrics"]
 
-# %% ../../nbs/engine/detecting.ipynb #a974eb12
+# %% ../../nbs/engine/detecting.ipynb #0aa10229
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +35,8 @@ class BoxPredictor(Predictor):
         super().__init__(method, classes, acceleration)
         self.threshold = threshold
 
-    def _answer(self, images: Tensor, explain: bool) -> tuple[Tensor, Tensor, Tensor]:
-        return self.method.detect(images)
+    def _answer(self, images: Tensor, explain: bool) -> tuple[Tensor, ...]:
+        return tuple(column.cpu() for column in self.method.detect(images))
 
     def _row(self, answer: tuple, i: int, size: tuple[int, int]) -> dict[str, Any]:
         confidences, classes, boxes = (column[i, answer[0][i] > 0] for column in answer)

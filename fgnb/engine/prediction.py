@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ["BATCH_SIZES", "CORNERS", "folded", "Predictor", "row_per_label"]
 
-# %% ../../nbs/engine/prediction.ipynb #75056d7b
-from collections.abc import Callable, Iterator, Sequence
+# %% ../../nbs/engine/prediction.ipynb #0708a5fe
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +18,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.optimization import fuse
 from torch.fx.proxy import TraceError
-from torch.utils._pytree import tree_map_only
 
 from ..data.loading import prefetch, read_square
 from ..data.views import Heat
-from .acceleration import Acceleration, Replayed
+from .acceleration import Acceleration
 from .label_sets import LabelRule
 from .method import Explanation, Method
 from ..progress import progress
@@ -48,7 +46,7 @@ def folded(method: Method, bfloat16: bool) -> Method:
     return method
 
 
-# %% ../../nbs/engine/prediction.ipynb #1f994988
+# %% ../../nbs/engine/prediction.ipynb #ff5a7422
 class Predictor:
     """A method as it is now, with the names of its classes, on a device.
 
@@ -68,8 +66,6 @@ class Predictor:
         self.method, self.classes, self.acceleration = method, classes, acceleration
         self.view = method.recipe.test_view
         self.batch_size = BATCH_SIZES[acceleration.device.type]
-        replay: Callable = Replayed if acceleration.graphed else lambda function: function
-        self._entrances = {False: replay(method), True: replay(method.explain)}
 
     def _read(self, files: Sequence[Path]) -> tuple[Tensor, list[tuple[int, int]]]:
         squares = np.zeros((self.batch_size, self.view.stored, self.view.stored, 3), np.uint8)
@@ -99,7 +95,8 @@ class Predictor:
                 bar.update(len(sizes))
 
     def _answer(self, images: Tensor, explain: bool) -> Any:
-        return Explanation(*self._entrances[explain](images))
+        answer = self.method.explain(images) if explain else self.method(images)
+        return Explanation._make(t if t is None else t.cpu() for t in Explanation(*answer))
 
     def _in_photo(self, boxes: Tensor, size: tuple[int, int]) -> list:
         fractions = self.view.to_fractions(boxes).double().numpy()
@@ -143,14 +140,11 @@ class Predictor:
         A set of labels comes as the lists `labels` and `confidences`, with every class's `scores`.
         With `explain`, also the method's `order`, `heat`, `embedding` and the like.
         """
-        rows, waiting = list[dict[str, Any]](), list[tuple]()
+        rows = []
         for images, sizes in self.batches(files, description):
             with torch.no_grad(), self.acceleration.autocast():
                 answer = self._answer(images, explain)
-            rows += starmap(self._row, waiting)  # the batch before, while a GPU works on this one
-            answer = tree_map_only(Tensor, Tensor.cpu, answer)
-            waiting = [(answer, i, size) for i, size in enumerate(sizes)]
-        rows += starmap(self._row, waiting)
+            rows += [self._row(answer, i, size) for i, size in enumerate(sizes)]
         answers = ["labels", "confidences", "scores"] if self.rule else ["label", "confidence"]
         return pd.DataFrame(rows, columns=None if rows else [*answers, "size", "regions"])
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["scores"]
 
-# %% ../../nbs/report/detection.ipynb #a190083a
+# %% ../../nbs/report/detection.ipynb #a7517155
 from IPython.display import HTML
 
 from ..engine.detecting import box_estimates
@@ -27,7 +27,7 @@ def scores(runs: dict[str, Run]) -> HTML:
     kind = (
         "mAP is the mean all-point AP at an IoU of 0.5, after soft-NMS. With VOC 2007's 11 points, "
         f"{title} has {run.metrics['map_11_point']:.1f}. We could confirm no published figure for "
-        "ordinary detection. For classes that training never saw, run `fgnb few-shot`."
+        "ordinary detection. For classes that training never saw, run fgnb few-shot."
     )
     plain = ["This run has no deformable convolutions."] * (not run.record.recipe["deformable"])
     return beside_published(run, rows, [], [*verdicts, ONE_SEED, kind, *plain])

@@ -106,7 +106,7 @@ def draw_view(
         draw_heat(axis, Heat(heat.cpu().numpy(), [0, 0, side, side]))
 
 
-# %% ../../nbs/report/drawing.ipynb #05292338
+# %% ../../nbs/report/drawing.ipynb #13155a55
 def draw_path(axis: Axes, points: Sequence[Sequence[float]]) -> None:
     """Number the points in their order. Points that nearly meet share one tag."""
     axis.set_autoscale_on(False)
@@ -149,7 +149,10 @@ def draw_detections(axis: Axes, row: Any) -> None:
             Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, color=colours[label], linewidth=2)
         )
         right = x0 > axis.get_xlim()[1] / 2  # a tag grows towards the middle
-        style: dict[str, Any] = {"fontsize": 8, "bbox": {"fc": colours[label], "lw": 0, "pad": 1}}
+        style: dict[str, Any] = {
+            "fontsize": 8,
+            "bbox": {"fc": "white", "ec": colours[label], "pad": 1},
+        }
         style |= {
             "ha": "right" if right else "left",
             "va": "bottom" if y0 > axis.get_ylim()[0] / 12 else "top",
@@ -159,7 +162,7 @@ def draw_detections(axis: Axes, row: Any) -> None:
             y0,
             f"{label} {confidence:.0%}",
             parse_math=False,
-            clip_on=True,
+            in_layout=False,
             **style,
         )
 

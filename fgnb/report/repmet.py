@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["modes_in_use", "modes", "embedding_map", "sections"]
 
-# %% ../../nbs/report/repmet.ipynb #6ba0532f
+# %% ../../nbs/report/repmet.ipynb #5314d54c
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -32,8 +32,9 @@ def modes(examples: pd.DataFrame) -> Figure:
     classes = examples.groupby("label", sort=False)
     figure, axes = panels(len(classes), 2 * min(classes.size().max(), 3))
     for line, (label, own) in zip(axes, classes, strict=True):
+        total = own["photos"].sum()
         for place, row in enumerate(own.nlargest(3, "photos").itertuples()):
-            titles = [f"{'' if place else label}\nmode {row.mode + 1}: {row.photos} photos", ""]
+            titles = [f"{'' if place else label}\nmode {row.mode + 1}: {row.photos} of {total}", ""]
             for axis, text, title in zip(line[2 * place :], row.thumbnails, titles, strict=False):
                 image = open_thumbnail(text)
                 draw_boxes(axis, Photo(image, image.size), [], title)
