@@ -8,10 +8,10 @@ export PATH := $(BIN):$(PATH)
 demo: .venv/.dev
 	"$(BIN)/fgnb" replicate nts-net
 
-# Two notebooks at a time, on one thread each: torch's threads slow to a crawl when they compete.
+# Two files at a time, on one thread each: torch's threads slow to a crawl when they compete.
 test: .venv/.dev
 	OMP_NUM_THREADS=1 "$(BIN)/nbdev-test" --n-workers 2
-	"$(BIN)/pytest"
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses 2 --dist loadfile
 
 lab: .venv/.dev .venv/.lab
 	"$(BIN)/jupyter" lab --allow-root nbs/index.ipynb

@@ -1,7 +1,6 @@
 """RepMet's detector: its losses, its data and its scores."""
 
 import csv
-import json
 import math
 import shutil
 from copy import deepcopy
@@ -290,14 +289,3 @@ def test_imagenet_loc_is_read_from_its_own_files(real_data, tmp_path):
             shutil.copy(source, target)
     plan = plan_run(PAPER, tmp_path, "run", "quick", {})
     assert plan.record.data.splits == {"train": 36, "val": 12} and len(plan.record.classes) == 4
-
-
-def test_replicate_puts_both_heads_in_one_table(voc, command, tmp_path):
-    flags = [word for key, value in SMALL.items() for word in ("--set", f"{key}={value}")]
-    assert not command("replicate", PAPER, "--data", voc, "--out", "runs", *flags)[1]
-    page = (tmp_path / "runs" / PAPER / "report.html").read_text()
-    for name, head in {PAPER: "mixture", f"{PAPER}-baseline": "linear"}.items():
-        record = json.loads((tmp_path / "runs" / name / "run.json").read_text())
-        assert record["recipe"]["head"] == head and f"<td>{head}</td>" in page
-        assert f"<td>{record['metrics']['map']:.1f}</td>" in page
-    assert page.count("<img") == 2 and "<i>Gr" not in page and "no deformable" in page

@@ -142,6 +142,12 @@ def test_replicate_runs_the_papers_that_fit_and_reports_them(coco, tmp_path):
     result = program("fgnb", "replicate", "--data", coco, "--out", "runs", *TINY_FLAGS)
     assert result.returncode == 0 and "Warning" not in result.stderr, result.stderr
     records = {f.parent.name: json.loads(f.read_text()) for f in tmp_path.glob("runs/*/run.json")}
+    page = (tmp_path / "runs" / "repmet-detector" / "report.html").read_text()
+    for name, head in {"repmet-detector": "mixture", "repmet-detector-baseline": "linear"}.items():
+        record = records.pop(name)
+        assert record["recipe"]["head"] == head and f"<td>{head}</td>" in page
+        assert f"<td>{record['metrics']['map']:.1f}</td>" in page
+    assert page.count("<img") == 2 and "<i>Gr" not in page and "no deformable" in page
     assert set(records) == {"rarl", "rarl-baseline", "rarl-random-locations"}
     page = (tmp_path / "runs" / "rarl" / "report.html").read_text()
     for record in records.values():

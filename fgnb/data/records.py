@@ -13,7 +13,7 @@ __all__ = [
     "for_training",
 ]
 
-# %% ../../nbs/data/records.ipynb #a3415fa4
+# %% ../../nbs/data/records.ipynb #b1856bff
 import hashlib
 import json
 from collections import Counter
@@ -72,7 +72,7 @@ class Records:
     @property
     def boxed(self) -> bool:
         """Whether the objects' boxes are what is to be learnt. Such records are multi-label too."""
-        return "size" in self.table
+        return "objects" in self.table and "size" in self.table
 
     @property
     def label_columns(self) -> list[str]:
