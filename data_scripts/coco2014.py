@@ -1,6 +1,6 @@
 """Download COCO 2014 and verify it."""
 
-from fgnb.data.benchmarks import download
+from fgnb.cli import main
 
 if __name__ == "__main__":
-    download("coco2014")
+    main("download", "coco2014")

@@ -1,6 +1,6 @@
 """Download CUB-200-2011 and verify it."""
 
-from fgnb.data.benchmarks import download
+from fgnb.cli import main
 
 if __name__ == "__main__":
-    download("cub")
+    main("download", "cub")

@@ -1,6 +1,6 @@
 """Download PASCAL VOC 2007 and verify it."""
 
-from fgnb.data.benchmarks import download
+from fgnb.cli import main
 
 if __name__ == "__main__":
-    download("voc2007")
+    main("download", "voc2007")

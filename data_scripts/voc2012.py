@@ -1,6 +1,6 @@
 """Download PASCAL VOC 2012 and verify it."""
 
-from fgnb.data.benchmarks import download
+from fgnb.cli import main
 
 if __name__ == "__main__":
-    download("voc2012")
+    main("download", "voc2012")

@@ -6,12 +6,15 @@ import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import UserError
+from .errors import UnreadablePhotos, UserError
 
 if TYPE_CHECKING:
-    from .api import evaluate, load, train
+    from .api import evaluate, train
+    from .checking import check
+    from .model import load
 
-__all__ = ["UserError", "evaluate", "load", "train"]
+__all__ = ["UnreadablePhotos", "UserError", "check", "evaluate", "load", "train"]
+_HOMES = {"check": ".checking", "evaluate": ".api", "load": ".model", "train": ".api"}
 
 # Libraries that we import ask every notebook for widgets. Our progress bars are plain text.
 warnings.filterwarnings("ignore", "IProgress not found")
@@ -19,6 +22,6 @@ warnings.filterwarnings("ignore", "IProgress not found")
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, so it waits until a function is asked for.
-    if name in __all__:
-        return getattr(import_module(".api", __name__), name)
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -69,7 +69,7 @@ def yardstick(device: torch.device) -> dict[str, float]:
     return {"batch": size, **rates({"train": train, "predict": predict}, size * steps, device)}
 
 
-# %% ../nbs/bench.ipynb #0ed733c5
+# %% ../nbs/bench.ipynb #4b03dc41
 def _peak_gib(job: Callable[[], object], device: torch.device) -> float:
     gc.collect()
     torch.cuda.reset_peak_memory_stats(device)
@@ -84,7 +84,7 @@ def time_method(plan: Plan, count: int) -> list[dict[str, Any]]:
     def predicting(acceleration: Acceleration, **changes: int) -> Callable[[], object]:
         method = build(replace(plan, recipe=plan.recipe.changed(changes)))
         predictor = predictor_for(method, plan.records.classes, acceleration, plan.record.threshold)
-        return partial(predictor, sample.files * repeats, "")
+        return partial(predictor, sample.photos * repeats, "")
 
     one_view = {"views": 1} if hasattr(plan.recipe, "views") else {}
     repeats = 4 if device.type == "cuda" else 1  # or waiting for the first batch would count most

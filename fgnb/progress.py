@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ["progress", "say"]
 
-# %% ../nbs/progress.ipynb #e6ad352c
+# %% ../nbs/progress.ipynb #0037fec8
 import shutil
 import sys
 
 from tqdm import tqdm
 
 
-def progress(description: str, total: int, unit: str = "photo", done: int = 0) -> tqdm:
+def progress(description: str, total: int | None, unit: str = "photo", done: int = 0) -> tqdm:
     """A bar with the time left. None is shown within a second, or without a description."""
     return tqdm(
         desc=description,

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ["Paths", "paths"]
 
-# %% ../nbs/settings.ipynb #367d5e73
+# %% ../nbs/settings.ipynb #bbe97c3d
 import configparser
 from pathlib import Path
 from typing import NamedTuple
 
 from .errors import UserError, unknown
+from .files import read_text
 
 
 class Paths(NamedTuple):
@@ -18,13 +19,11 @@ class Paths(NamedTuple):
     results: Path  # committed records, and replications under `runs/`
 
 
-# %% ../nbs/settings.ipynb #dc93f529
+# %% ../nbs/settings.ipynb #ae28d66c
 def _section(file: Path) -> dict[str, str] | None:
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
     try:
-        parser.read_string(file.read_text(encoding="utf-8-sig"), source=str(file))
-    except UnicodeError:
-        raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+        parser.read_file(read_text(file).splitlines(), source=str(file))
     except configparser.Error as error:
         raise UserError(f"Cannot read {file}: {error}") from None
     found = [name for name in parser.sections() if name.strip().lower() == "paths"]
@@ -45,5 +44,5 @@ def paths(start: Path | None = None) -> Paths:
             raise unknown(f"key in {file}:", key, Paths._fields)
         if "\n" in value:
             raise UserError(f"In {file}, the line after '{key}' is indented. Remove the indent.")
-    names = (values.get(key, "").strip("\"'") or key for key in Paths._fields)
+    names = (values.get(key, "").strip("\"'").replace("\\", "/") or key for key in Paths._fields)
     return Paths(*(base / Path(name).expanduser() for name in names))

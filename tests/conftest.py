@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 import fgnb
 from fgnb.cli import main
@@ -39,6 +41,14 @@ def make(paper, recipe="quick", classes=3, **settings):
     method = METHODS[paper](METHODS[paper].recipes[recipe].changed(settings), classes)
     side = method.recipe.view_side
     return method, Batch(torch.rand(4, 3, side, side), torch.tensor([0, 1, 1, classes - 1]))
+
+
+def make_tree(root, *names):
+    """Tiny photos, each unlike the others, whatever their names say."""
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.frombytes("L", (4, 4), hashlib.md5(name.encode()).digest()).save(root / name, "PNG")
+    return root
 
 
 def contents(folder):

@@ -44,7 +44,7 @@ def test_train_evaluate_predict(command, birds, tmp_path, paper):
     ("words", "cause"),
     [
         (["train", "nts-net", "nowhere"], "no folder 'nowhere'"),
-        (["train", "nts-net", "cub"], "data_scripts/cub.py"),
+        (["train", "nts-net", "cub"], "fgnb download cub"),
         (["train", "ntsnet"], "Did you mean 'nts-net'"),
         (["train", "baseline", "--set", "num_parts=2"], "Unknown setting 'num_parts'"),
         (["train", "baseline", "--set", "out=x"], "Unknown setting 'out'"),

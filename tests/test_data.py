@@ -4,71 +4,23 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from PIL import Image, ImageOps
+from conftest import make_tree
+from PIL import Image
 
 from fgnb import UserError
 from fgnb.data.augmentation import augment
-from fgnb.data.loading import PhotoStore, prefetch, shuffled_batches
+from fgnb.data.copies import fingerprint
+from fgnb.data.loading import shuffled_batches
 from fgnb.data.photos import read_photo
-from fgnb.data.records import fingerprint, for_training, hold_out
 from fgnb.data.sources import open_data
+from fgnb.data.splits import for_training, hold_out
 from fgnb.data.views import View
 from fgnb.settings import paths
 
 
-def make_tree(root, *names):
-    """Files that differ in content. Readers decode nothing, so they need not be photos."""
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(name)
-    return root
-
-
-@pytest.fixture
-def grey():
-    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 10), np.uint8))
-
-
-@pytest.mark.parametrize(
-    ("mode", "suffix"),
-    [("L", "png"), ("P", "gif"), ("RGBA", "png"), ("LA", "png"), ("CMYK", "tif"), ("RGB", "bmp")]
-    + [("I;16", "png"), ("I;16", "tif")],
-)
-def test_one_picture_in_many_forms(grey, mode, suffix):
-    deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
-    (deep if mode == "I;16" else grey.convert(mode)).save(f"a.{suffix}")
-    assert read_photo(f"a.{suffix}").image.tobytes() == grey.convert("RGB").tobytes()
-
-
-@pytest.mark.parametrize("suffix", ["png", "tif", "jpg", "webp"])
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_photos_come_upright(grey, orientation, suffix):
-    tags = grey.getexif()
-    tags[274] = orientation
-    grey.save(
-        f"a.{suffix}", exif=tags, quality=100, lossless=True
-    ) if suffix != "tif" else grey.save("a.tif", exif=tags)
-    upright, photo = ImageOps.exif_transpose(grey), read_photo(f"a.{suffix}")
-    assert photo.size == photo.image.size == ((6, 10) if orientation > 4 else (10, 6))
-    np.testing.assert_allclose(np.asarray(photo.image, int)[..., 0], np.asarray(upright), atol=3)
-
-
-def test_transparency_shows_white():
-    Image.new("RGBA", (2, 2), (255, 0, 0, 0)).save("a.png")
-    assert read_photo("a.png").image.getpixel((0, 0)) == (255, 255, 255)
-
-
-@pytest.mark.parametrize("cache_gib", [0, 1])
-def test_every_unreadable_photo_is_named(birds, tmp_path, cache_gib):
-    good = next(birds.rglob("*.jpg"))
-    (tmp_path / "cut.jpg").write_bytes(good.read_bytes()[:3000])
-    (tmp_path / "empty.jpg").touch()
-    with pytest.raises(UserError, match=r"(?s)cut\.jpg.*empty\.jpg"):
-        PhotoStore([tmp_path / "cut.jpg", good, tmp_path / "empty.jpg"], 32, cache_gib)
-
-
 def test_litter_is_passed_over_and_names_are_kept(tmp_path):
     litter = ["007/._a.jpg", "007/Thumbs.db", "__MACOSX/007/a.jpg", ".ipynb_checkpoints/a.png"]
+    litter += ["007/a.JPG.xmp", "007/a.AAE", "$RECYCLE.BIN/a.jpg"]
     root = make_tree(tmp_path, "007/a.JPG", "NA/trip/b.png", "train/c.jpg", "notes.txt", *litter)
     assert list(open_data(root).table["label"]) == ["007", "NA", "train"]
 
@@ -111,13 +63,24 @@ def test_splits(tmp_path, splits, expected, scored):
 def test_a_made_split_is_stratified_and_keeps_copies_together(seed):
     rng = np.random.default_rng(seed)
     photos = rng.integers(0, 80, 150)
-    table = pd.DataFrame({"digest": photos.astype(str), "label": photos % 7, "split": "train"})
+    table = pd.DataFrame({"picture": photos.astype(str), "label": photos % 7, "split": "train"})
     split = hold_out(table, 0.25, "test", seed)
-    assert split.groupby("digest")["split"].nunique().max() == 1
-    for _, group in split.drop_duplicates("digest").groupby("label"):
+    assert split.groupby("picture")["split"].nunique().max() == 1
+    for _, group in split.drop_duplicates("picture").groupby("label"):
         assert abs((group["split"] == "test").sum() - len(group) / 4) <= 0.5
     assert hold_out(table.sample(frac=1), 0.25, "test", seed).sort_index().equals(split)
     assert not hold_out(table, 0.25, "test", seed + 1).equals(split)
+
+
+def test_a_picture_saved_in_several_ways_stays_on_one_side(birds, tmp_path):
+    root = shutil.copytree(birds, tmp_path / "data")
+    for file in list(root.rglob("*.jpg")):
+        file.with_name(f"{file.stem}.tagged.jpg").write_bytes(file.read_bytes() + b"keywords")
+        read_photo(file).image.save(file.with_suffix(".png"))
+    table = for_training(open_data(root), val_share=0.25).table
+    originals = table["path"].str.partition(".")[0]
+    assert table["digest"].is_unique and table.groupby(originals)["split"].nunique().max() == 1
+    assert table["split"].value_counts().to_dict() == {"train": 54, "val": 18, "test": 18}
 
 
 def test_copies_across_a_users_own_split_are_counted(tmp_path):
@@ -186,11 +149,6 @@ def test_batches_have_one_size_and_hold_every_photo(count, size):
     assert len(batches) == -(-count // size) and set(sum(batches, [])) == set(range(count))
 
 
-def test_streaming_stays_only_a_few_items_ahead():
-    items = iter(range(1000))
-    assert next(prefetch(str, items)) == "0" and next(items) < 20
-
-
 @pytest.mark.parametrize("zoom", [0, 0.2, 0.9])
 def test_augmented_views_stay_inside_the_photo(zoom):
     torch.manual_seed(0)
@@ -208,3 +166,14 @@ def test_settings(tmp_path):
     file.write_text("[paths]\nresult = x\n")
     with pytest.raises(UserError, match="Did you mean 'results'"):
         paths()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_settings_as_windows_editors_save_them(tmp_path, encoding):
+    text = "[paths]\ndata = vögel\\alt\n"
+    (tmp_path / "settings.ini").write_text(text, encoding=encoding, newline="\r\n")
+    if encoding == "cp1252":  # nothing in the file says which code page it is in
+        with pytest.raises(UserError, match="save it as UTF-8"):
+            paths()
+    else:
+        assert paths().data == tmp_path / "vögel" / "alt"

@@ -1,89 +1,172 @@
 """Downloads, against a server on loopback."""
 
+import hashlib
+import random
 import runpy
 import tarfile
 import threading
 import zipfile
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from io import BytesIO
 
-import pooch
 import pytest
 from conftest import ROOT, voc_xml
+from scipy.io import savemat
 
 from fgnb import UserError
-from fgnb.data.benchmarks import BENCHMARKS
+from fgnb.data.benchmarks import ARCHIVES
 from fgnb.data.download import Archive, fetch
-from fgnb.data.sources import open_data
+from fgnb.data.sources import FOLDERS, open_data
+
+
+def packed(members, name):
+    """The bytes of an archive of that name."""
+    file = BytesIO()
+    members = {k: v.encode() if isinstance(v, str) else v for k, v in members.items()}
+    if name.endswith(".mat"):
+        return members[name]
+    if name.endswith(".zip"):
+        with zipfile.ZipFile(file, "w") as archive:
+            for member, content in members.items():
+                archive.writestr(member, content)
+    else:
+        with tarfile.open(fileobj=file, mode="w:gz") as archive:
+            for member, content in members.items():
+                entry = tarfile.TarInfo(member)
+                entry.size = len(content)
+                archive.addfile(entry, BytesIO(content))
+    return file.getvalue()
 
 
 @pytest.fixture
-def serve(tmp_path):
-    """Packs files, by their names in the archive, and gives the archive's address and sum."""
-    site = tmp_path / "site"
-    site.mkdir()
-    server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site))
+def serve():
+    """Packs files, and gives the archive's address and sum. The server may answer badly."""
+    site = {}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            content, fault = site[self.path]
+            if fault == "page":
+                content = b"\n<!DOCTYPE html><p>Please log in</p>"
+            self.send_response(404 if fault == "address" else 200)
+            if fault != "drop unannounced":
+                self.send_header("Content-Length", len(content))
+            self.end_headers()
+            self.wfile.write(content[: len(content) // 2] if "drop" in fault else content)
+
+    server = HTTPServer(("127.0.0.1", 0), Handler)
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
 
-    def pack(members, name="set.tgz"):
-        if name.endswith(".zip"):
-            with zipfile.ZipFile(site / name, "w") as archive:
-                for member, text in members.items():
-                    archive.writestr(member, text)
-        else:
-            with tarfile.open(site / name, "w:gz") as archive:
-                for member, text in members.items():
-                    (site / "member").write_text(text)
-                    archive.add(site / "member", member)
-        url = f"http://127.0.0.1:{server.server_port}/{name}"
-        return Archive(url, pooch.file_hash(site / name))
+    def pack(members, name="set.tgz", fault=""):
+        site[f"/{name}"] = packed(members, name), fault
+        md5 = hashlib.md5(site[f"/{name}"][0]).hexdigest()
+        return Archive(f"http://127.0.0.1:{server.server_port}/{name}", md5)
 
     yield pack
     server.shutdown()
     server.server_close()
 
 
-@pytest.mark.parametrize("fault", ["sum", "address", "member"])
-def test_a_failed_download_leaves_no_folder(serve, tmp_path, fault):
-    sound = serve({"set/a": "a"}, "first.zip")
-    url, checksum, _ = serve({"../../escaped" if fault == "member" else "set/b": "b"})
-    faulty = Archive(url + "x" * (fault == "address"), "0" * 64 if fault == "sum" else checksum)
-    with pytest.raises(UserError, match="Cannot fetch"):
-        fetch([sound, faulty], tmp_path / "data", "set")
-    assert {file.name for file in (tmp_path / "data").iterdir()} <= {"first.zip", "set.tgz"}
-    assert not (tmp_path / "escaped").exists()
+def visible(folder):
+    return sorted(file.name for file in folder.iterdir() if file.suffix != ".lock")
 
 
-def voc_members(year):
-    files = {"Annotations/a.xml": voc_xml([("cat", [0, 0, 5, 5], False)]), "JPEGImages/a.jpg": ""}
-    return {f"VOCdevkit/VOC{year}/{name}": text for name, text in files.items()}
+@pytest.mark.parametrize("has_sum", [True, False])
+@pytest.mark.parametrize("fault", ["address", "member", "page", "drop", "drop unannounced"])
+def test_a_failed_download_leaves_nothing_that_looks_whole(serve, tmp_path, fault, has_sum, capsys):
+    sound, home = serve({"set/a": "a"}, "first.zip"), tmp_path / "data"
+    member = "../../escaped" if fault == "member" else "set/b"
+    faulty = serve({member: random.Random(0).randbytes(50_000)}, fault=fault)
+    with pytest.raises(UserError, match="web page" if fault == "page" else "Cannot fetch"):
+        fetch([sound, faulty if has_sum else faulty._replace(md5=None)], home, "set")
+    assert visible(home) == ["first.zip"] and not (tmp_path / "escaped").exists()
+    assert visible(fetch([sound, serve({"set/b": "b"})], home, "set")) == ["a", "b"]
+    assert "100%" in capsys.readouterr().err
 
 
+def test_a_wrong_sum_is_refused(serve, tmp_path):
+    with pytest.raises(UserError, match="its MD5 sum is"):
+        fetch([serve({"set/a": "a"})._replace(md5="0" * 32)], tmp_path, "set")
+    assert not visible(tmp_path)
+
+
+def test_a_users_archives_are_used_and_never_changed(serve, tmp_path):
+    first, second = (serve({f"set/{n}": n}, f"{n}.zip", "address") for n in "ab")
+    mine = tmp_path / "b (1).zip"
+    mine.write_bytes(packed({"set/b": "b"}, "b.zip"))
+    second = second._replace(md5=hashlib.md5(mine.read_bytes()).hexdigest())
+    (tmp_path / "a.zip").write_text("someone's own")
+    with pytest.raises(UserError, match="Cannot use .*a.zip"):
+        fetch([first, second], tmp_path, "set", [mine])
+    assert (tmp_path / "a.zip").read_text() == "someone's own"
+    assert visible(fetch([serve({"set/c": "c"}), second], tmp_path, "set", [mine])) == ["b", "c"]
+
+
+def test_a_set_behind_a_login_asks_for_its_archive(command):
+    assert "--archive" in command("download", "imagenet-loc")[1]
+
+
+def matlab(**variables):
+    savemat(file := BytesIO(), variables)
+    return file.getvalue()
+
+
+CAT = voc_xml([("cat", [0, 0, 5, 5], False)])
+CAR = {"bbox_x1": 1, "bbox_y1": 1, "bbox_x2": 9, "bbox_y2": 9, "class": 1, "fname": "1.jpg"}
+CARS, DOG = matlab(annotations=CAR), matlab(file_list="n01-pug/a.jpg")
 CUB_LISTS = ["images", "classes", "image_class_labels", "train_test_split"]
-MEMBERS = {
-    "cub": {f"CUB_200_2011/{name}.txt": "1 1" for name in CUB_LISTS},
-    "voc2007": voc_members(2007),
-    "voc2012": voc_members(2012),
-    "coco2014": {
-        "annotations/instances_val2014.json": '{"images": [], "categories": []}',
-        "train2014/a.jpg": "",
-        "val2014/b.jpg": "",
-    },
+AIR_LISTS = ["variant_trainval", "variant_test", "box"]
+MEMBERS = {  # of each archive, in their order
+    "cub": [{f"CUB_200_2011/{name}.txt": "1 1" for name in CUB_LISTS}],
+    "aircraft": [{f"fgvc-aircraft-2013b/data/images_{n}.txt": "1 1 1 9 9" for n in AIR_LISTS}],
+    "cars": [
+        {"devkit/cars_meta.mat": matlab(class_names="van"), "devkit/cars_train_annos.mat": CARS},
+        {"cars_test_annos_withlabels.mat": CARS},
+        {"stanford-cars/cars_train/1.jpg": ""},
+    ],
+    "dogs": [
+        {"train_list.mat": DOG, "test_list.mat": DOG},
+        {"Annotation/n01-pug/a": CAT},
+        {"Images/n01-pug/a.jpg": ""},
+    ],
+    "flowers": [
+        {"setid.mat": matlab(trnid=1, valid=1, tstid=1)},
+        {"imagelabels.mat": matlab(labels=1)},
+        {"jpg/image_00001.jpg": ""},
+    ],
+    "pets": [
+        {"annotations/trainval.txt": "pug_1 1 1 1", "annotations/test.txt": ""},
+        {"images/pug_1.jpg": ""},
+    ],
+    "voc2007": [
+        {"VOCdevkit/VOC2007/Annotations/a.xml": CAT},
+        {"VOCdevkit/VOC2007/JPEGImages/a.jpg": ""},
+    ],
+    "voc2012": [
+        {"VOCdevkit/VOC2012/Annotations/a.xml": CAT, "VOCdevkit/VOC2012/JPEGImages/a.jpg": ""}
+    ],
+    "coco2014": [
+        {"annotations/instances_val2014.json": '{"images": [], "categories": []}'},
+        {"val2014/b.jpg": ""},
+        {"train2014/a.jpg": ""},
+    ],
+    "imagenet-loc": [
+        {"ILSVRC/Annotations/CLS-LOC/val/a.xml": CAT, "ILSVRC/Data/CLS-LOC/val/a.JPEG": ""}
+    ],
 }
 
 
-@pytest.mark.parametrize("name", BENCHMARKS)
+@pytest.mark.parametrize("name", ARCHIVES)
 def test_each_script_unpacks_and_refuses_less_than_the_whole_set(
     name, serve, tmp_path, monkeypatch
 ):
-    benchmark, members, local = BENCHMARKS[name], list(MEMBERS[name].items()), []
-    for index, (url, _, under) in enumerate(benchmark.archives):
-        share = dict(members[index :: len(benchmark.archives)])
-        local.append(serve(share, url.rsplit("/", 1)[-1])._replace(under=under))
-    monkeypatch.setitem(BENCHMARKS, name, benchmark._replace(archives=local))
+    pairs = zip(ARCHIVES[name], MEMBERS[name], strict=True)
+    local = [serve(members, real.name)._replace(under=real.under) for real, members in pairs]
+    monkeypatch.setitem(ARCHIVES, name, local)
     monkeypatch.setattr("sys.argv", ["script"])
+    script = ROOT / "data_scripts" / f"{name.replace('-', '_')}.py"
     with pytest.raises(SystemExit, match="not the whole set"):
-        runpy.run_path(str(ROOT / "data_scripts" / f"{name}.py"), run_name="__main__")
+        runpy.run_path(str(script), run_name="__main__")
     root = open_data(name).root
-    assert root == tmp_path / "data" / benchmark.folder
-    assert sum(file.is_file() for file in root.rglob("*")) == len(members)
+    assert root == tmp_path / "data" / FOLDERS[name]
+    assert sum(file.is_file() for file in root.rglob("*")) == sum(map(len, MEMBERS[name]))

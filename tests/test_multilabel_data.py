@@ -10,8 +10,9 @@ from conftest import TINY, voc_xml
 
 import fgnb
 from fgnb import UserError
-from fgnb.data.records import fingerprint, for_training, hold_out
+from fgnb.data.copies import fingerprint
 from fgnb.data.sources import open_data
+from fgnb.data.splits import for_training, hold_out
 
 VAL = "annotations/instances_val2014.json"
 
@@ -144,7 +145,7 @@ def test_a_rare_class_lands_on_both_sides(seed):
     rng = np.random.default_rng(seed)
     labels = [[name for name in "abc" if rng.random() < 0.5] for _ in range(60)]
     table = pd.DataFrame({"labels": [*labels, ["a", "rare"], ["b", "rare"]], "split": "train"})
-    split = hold_out(table.assign(digest=table.index.astype(str)), 0.1, "val", seed)["split"]
+    split = hold_out(table.assign(picture=table.index.astype(str)), 0.1, "val", seed)["split"]
     assert sorted(split[-2:]) == ["train", "val"] and 4 <= (split == "val").sum() <= 9
 
 

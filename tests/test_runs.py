@@ -104,11 +104,12 @@ def test_crops_too_small_for_the_backbone_stop_before_anything_is_written(paper,
     assert not list(tmp_path.iterdir())
 
 
-def test_a_broken_test_photo_stops_the_run_before_training(birds, tmp_path):
+def test_broken_photos_of_every_split_are_named_before_training(birds, tmp_path):
     for split in ("train", "test"):
         shutil.copytree(birds, tmp_path / "data" / split)
+    (tmp_path / "data/train/007/worse.jpg").touch()
     (tmp_path / "data/test/007/bad.jpg").write_text("not a photo")
-    with pytest.raises(UserError, match="bad.jpg"):
+    with pytest.raises(UserError, match="(?s)worse.jpg.*bad.jpg"):
         fgnb.train("baseline", "data", "run", **TINY)
     assert not (tmp_path / "run").exists()
 
@@ -116,7 +117,7 @@ def test_a_broken_test_photo_stops_the_run_before_training(birds, tmp_path):
 def test_a_diverging_run_stops_and_saves_no_model(birds, tmp_path):
     with pytest.raises(UserError, match="finite"):
         fgnb.train("baseline", birds, "run", **TINY | {"lr": 1e30, "batch_size": 4})
-    assert not list((tmp_path / "run").glob("*.safetensors"))
+    assert fgnb.train("baseline", birds, "run", **TINY).metrics  # the folder is free again
 
 
 @pytest.mark.parametrize("when", ["first step", "last step"])
@@ -169,6 +170,33 @@ def test_a_damaged_run_names_the_file(trained, tmp_path, name):
     (copy / name).write_bytes((copy / name).read_bytes()[:200])
     with pytest.raises(UserError, match=name):
         fgnb.load(copy)
+
+
+def test_changed_weights_are_noticed(trained, birds, tmp_path):
+    copy = shutil.copytree(trained.folder, tmp_path / "copy")
+    content = bytearray((copy / "model.safetensors").read_bytes())
+    content[len(content) // 2] ^= 1
+    (copy / "model.safetensors").write_bytes(content)
+    for use in (
+        lambda: fgnb.load(copy),
+        lambda: fgnb.train("nts-net", birds, copy, "quick", **TINY),
+    ):
+        with pytest.raises(UserError, match="model.safetensors.*checksum"):
+            use()
+
+
+def test_a_run_with_a_newer_setting_says_so(trained, tmp_path):
+    file = shutil.copytree(trained.folder, tmp_path / "copy") / "run.json"
+    file.write_text(file.read_text().replace('"zoom"', '"warp"'))
+    with pytest.raises(UserError, match="newer fgnb.*warp"):
+        fgnb.load("copy")
+
+
+def test_classes_are_matched_by_name(trained, birds, tmp_path):
+    saved, last = trained.table("predictions"), trained.record.classes[-1]
+    shutil.copytree(birds / last, tmp_path / "one" / last)
+    right = saved["label"][saved["truth"] == last] == last
+    assert fgnb.evaluate(trained, "one")["top1"] == 100 * right.mean()
 
 
 def test_a_run_of_a_newer_format_is_refused(tmp_path):

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ["has_boxes", "with_boxes"]
 
-# %% ../../nbs/data/boxes.ipynb #cabfbd12
+# %% ../../nbs/data/boxes.ipynb #41709ed7
 from dataclasses import replace
 
 import numpy as np
 
-from .loading import read_all
+from .reading import photo_size, read_all
 from .records import Object, Records
 from ..errors import UserError, some
 from ..progress import say
@@ -32,10 +32,10 @@ def with_boxes(records: Records) -> Records:
     """The records for a detector: with each photo's `size`, and its `objects` clipped to that."""
     if not has_boxes(records):
         raise UserError(
-            f"A detector needs boxes, and {records.name} has none. "
-            "Give a folder in the layout of VOC, COCO, CUB or ImageNet-LOC."
+            f"A detector needs boxes, and {records.name} has none. Give a sheet with a box in "
+            f"each row, or a folder in the layout of VOC or COCO. {records.about}".strip()
         )
-    table, sizes = records.as_multilabel().table, read_all(records.files)
+    table, sizes = records.as_multilabel().table, read_all(photo_size, records.photos)
     if "objects" not in table:
         lone = [[Object(*pair)] for pair in zip(table["label"], table["box"], strict=True)]
         table = table.assign(objects=lone)
@@ -53,4 +53,4 @@ def with_boxes(records: Records) -> Records:
         raise UserError(f"Mend or remove these boxes of {records.root}: {some(faults, 20)}.")
     if faults:
         say(f"Leaving out these boxes: {some(faults, 20)}.")
-    return replace(records, table=table.assign(objects=sound, size=sizes))
+    return replace(records, table=table.assign(objects=sound, size=sizes), boxed=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["OFFICIAL_SIZES", "read_instances", "read_coco"]
 
-# %% ../../nbs/data/coco.ipynb #5ea18e3b
+# %% ../../nbs/data/coco.ipynb #10df2e84
 import re
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from pydantic import BaseModel, FiniteFloat
 from .label_files import ClassName, parsing, refuse_missing
 from .records import Object, Records
 from ..errors import UserError, some
+from ..files import read_text
 
 OFFICIAL_SIZES = {"train": 82_783, "val": 40_504}
 
@@ -45,7 +46,7 @@ class _Instances(BaseModel):
 def read_instances(file: Path) -> tuple[dict[str, list[Object]], set[str]]:
     """The objects of each photo, by its file name, and the names of all classes."""
     with parsing(file):
-        content = _Instances.model_validate_json(file.read_text("utf-8-sig"))
+        content = _Instances.model_validate_json(read_text(file))
         photos = {image.id: image.file_name.replace("\\", "/") for image in content.images}
         names = {category.id: category.name for category in content.categories}
         if len(photos) < len(content.images) or len(names) < len(content.categories):

@@ -5,51 +5,109 @@
 # %% auto #0
 __all__ = ["Archive", "fetch"]
 
-# %% ../../nbs/data/download.ipynb #19cc918a
+# %% ../../nbs/data/download.ipynb #b0b321f0
+import shutil
 import tarfile
 import zipfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import pooch
 
-from ..errors import UserError
+from ..errors import UserError, some
+from ..files import locked
+from ..progress import say
 
 
 class Archive(NamedTuple):
-    url: str
-    checksum: str
+    url: str  # a bare name if it cannot be downloaded
+    md5: str | None  # None if no sum is published
     under: str = ""  # a folder to unpack it in, where it brings none of its own
 
+    @property
+    def name(self) -> str:
+        return self.url.rsplit("/", 1)[-1]
 
-def _unpack(file: str, into: Path) -> None:
-    if file.endswith(".zip"):
-        with zipfile.ZipFile(file) as zipped:
-            zipped.extractall(into)
-    else:
+
+def _unpack(archive: Archive, file: Path, into: Path) -> None:
+    say(f"Checking and unpacking {archive.name}")
+    with file.open("rb") as start:
+        if start.read(200).lstrip().startswith(b"<"):
+            raise ValueError("it is a web page")
+    if archive.md5 and (found := pooch.file_hash(str(file), "md5")) != archive.md5:
+        raise ValueError(f"its MD5 sum is {found}, not {archive.md5}")
+    into.mkdir(parents=True, exist_ok=True)
+    if archive.name.endswith(".mat"):
+        shutil.copyfile(file, into / archive.name)
+    elif tarfile.is_tarfile(file):
         with tarfile.open(file) as members:
             members.extractall(into, filter="data")
+    else:
+        with zipfile.ZipFile(file) as zipped:
+            zipped.extractall(into)
 
 
-def fetch(archives: Sequence[Archive], home: Path, folder: str) -> Path:
+def _add(archive: Archive, owned: Path | None, home: Path, staging: Path) -> None:
+    file = owned or staging / archive.name
+    try:
+        if not owned:
+            say(f"Downloading {archive.url}")
+            pooch.HTTPDownloader(progressbar=True)(archive.url, str(file), None)
+        _unpack(archive, file, staging / archive.under)
+    except (
+        OSError,
+        ValueError,
+        EOFError,
+        tarfile.TarError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        if owned:
+            raise UserError(f"Cannot use {owned} as {archive.name}: {error}") from None
+        raise UserError(
+            f"Cannot fetch {archive.url}: {error}\nIf you have the file, name it with --archive."
+        ) from None
+    if not owned:
+        file.rename(home / archive.name)
+
+
+# %% ../../nbs/data/download.ipynb #23893aa9
+def _owned(archives: Sequence[Archive], home: Path, given: Sequence[Path]) -> dict[Archive, Path]:
+    owned = {each: home / each.name for each in archives if (home / each.name).is_file()}
+    for file in given:
+        if not file.is_file():
+            raise UserError(f"There is no file '{file}'.")
+        fits = [each for each in archives if each.name == file.name or len(archives) == 1]
+        if not fits:
+            md5 = pooch.file_hash(str(file), "md5")
+            fits = [each for each in archives if each.md5 == md5]
+        if not fits:
+            raise UserError(f"{file} is none of {some([each.name for each in archives])}.")
+        owned[fits[0]] = file
+    if lacking := [each.name for each in archives if "/" not in each.url and each not in owned]:
+        raise UserError(f"{some(lacking)} needs a login. Download it, and name it with --archive.")
+    return owned
+
+
+def fetch(archives: Sequence[Archive], home: Path, folder: str, given: Sequence[Path] = ()) -> Path:
     """Make `home / folder` from archives that together hold `folder`.
 
-    They are kept in `home`. One that is there already, with the right sum, is used.
+    Those that are `given`, or lie in `home`, are used. The others are downloaded to `home`.
     """
     if (target := home / folder).exists():
         return target
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=home, prefix=".") as staging:
-        for url, checksum, under in archives:
-            name = url.rsplit("/", 1)[-1]
-            try:
-                file = pooch.retrieve(url, checksum, name, home, progressbar=True)
-                _unpack(file, Path(staging, under))
-            except (OSError, ValueError, tarfile.TarError, zipfile.BadZipFile) as error:
-                raise UserError(
-                    f"Cannot fetch {url}: {error}\nIf you have the archive, put it at "
-                    f"{home / name} and try again."
-                ) from None
-        return Path(staging, folder).rename(target)
+    owned, staging = _owned(archives, home, given), home / f".{target.name}.partial"
+    with locked(home / f".{target.name}.lock", f"Another process is fetching {target}."):
+        shutil.rmtree(staging, ignore_errors=True)  # of a process that was killed
+        staging.mkdir()
+        try:
+            for archive in archives:
+                _add(archive, owned.get(archive), home, staging)
+            if not (staging / folder).is_dir():
+                raise UserError(f"There is no folder {folder} in {archives[0].name}.")
+            target.parent.mkdir(exist_ok=True)
+            return (staging / folder).rename(target)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)

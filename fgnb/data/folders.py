@@ -5,36 +5,31 @@
 # %% auto #0
 __all__ = ["read_folders"]
 
-# %% ../../nbs/data/folders.ipynb #811cb7f1
+# %% ../../nbs/data/folders.ipynb #41b477e1
+import re
 import unicodedata
 from pathlib import Path
 
 import pandas as pd
 
-from .photos import find_photos
+from .finding import find_photos
+from .label_files import SPLITS
 from .records import Records
 from ..errors import UserError, some
 
-_SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
 
-
-# %% ../../nbs/data/folders.ipynb #261ab86e
+# %% ../../nbs/data/folders.ipynb #d05b80a2
 def read_folders(root: Path) -> Records:
     """Records for a folder per class, with or without `train`, `val` and `test` above them."""
-    rows = [file.relative_to(root).parts for file in find_photos(root)]
-    if not rows:
+    if not (paths := find_photos(root)):
         raise UserError(f"There are no photos in {root}.")
-    paths = ["/".join(parts) for parts in rows]
-    has_splits = any(parts[0].lower() in _SPLITS and len(parts) > 2 for parts in rows)
+    rows = [path.split("/") for path in paths]
+    has_splits = any(parts[0].lower() in SPLITS and len(parts) > 2 for parts in rows)
     depth = 1 if has_splits else 0  # of the class folders
     strays = [
         path
         for path, parts in zip(paths, rows, strict=True)
-        if len(parts) < depth + 2 or (has_splits and parts[0].lower() not in _SPLITS)
+        if len(parts) < depth + 2 or (has_splits and parts[0].lower() not in SPLITS)
     ]
     if strays:
         layout = "train/CLASS, val/CLASS or test/CLASS" if has_splits else "a class's folder"
@@ -43,7 +38,11 @@ def read_folders(root: Path) -> Records:
         )
     # macOS and other systems spell an accented name with different code points.
     labels = [unicodedata.normalize("NFC", parts[depth]) for parts in rows]
+    if garbled := sorted(
+        {ascii(name) for name in set(labels) if re.search("[\ud800-\udfff]", name)}
+    ):
+        raise UserError(f"Rename these folders of {root}, which are not in UTF-8: {some(garbled)}.")
     table = pd.DataFrame({"path": paths, "label": labels})
     if has_splits:
-        table["split"] = [_SPLITS[parts[0].lower()] for parts in rows]
+        table["split"] = [SPLITS[parts[0].lower()] for parts in rows]
     return Records(root.name, root, table)

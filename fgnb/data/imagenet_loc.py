@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ["LABELS", "read_imagenet_loc"]
 
-# %% ../../nbs/data/imagenet_loc.ipynb #e72e9c61
+# %% ../../nbs/data/imagenet_loc.ipynb #7db53873
 from pathlib import Path
 
 import pandas as pd
 
+from .finding import is_litter
 from .label_files import refuse_missing
-from .photos import is_litter
 from .records import Records
 from .voc import COLUMNS, photo_row, read_annotations
 from ..errors import UserError

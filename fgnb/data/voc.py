@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["OFFICIAL_SIZES", "COLUMNS", "read_objects", "read_annotations", "photo_row", "read_voc"]
 
-# %% ../../nbs/data/voc.ipynb #cbf09086
+# %% ../../nbs/data/voc.ipynb #1250a494
 import re
 from pathlib import Path
 from xml.etree import ElementTree
@@ -13,8 +13,8 @@ from xml.etree import ElementTree
 import pandas as pd
 from pydantic import BaseModel, FiniteFloat
 
-from .label_files import ClassName, parsing, refuse_missing
-from .photos import find_photos, is_litter
+from .finding import find_photos, is_litter
+from .label_files import ClassName, listed, parsing, refuse_missing
 from .records import Object, Records
 from ..errors import UserError, some
 
@@ -49,12 +49,12 @@ def read_objects(file: Path) -> list[Object]:
     return objects
 
 
-def read_annotations(folder: Path, ids: list[str]) -> list[list[Object]]:
+def read_annotations(folder: Path, ids: list[str], suffix: str = ".xml") -> list[list[Object]]:
     """The objects of each photo. One error names the files that fail."""
     found, failures = [], []
     for name in ids:
         try:
-            found.append(read_objects(folder / f"{name}.xml"))
+            found.append(read_objects(folder / f"{name}{suffix}"))
         except UserError as error:
             failures.append(str(error))
     if failures:
@@ -63,11 +63,9 @@ def read_annotations(folder: Path, ids: list[str]) -> list[list[Object]]:
     return found
 
 
-# %% ../../nbs/data/voc.ipynb #43521056
+# %% ../../nbs/data/voc.ipynb #8492ed03
 def _listed(file: Path) -> list[str]:
-    with parsing(file):
-        lines = file.read_text("utf-8-sig").splitlines() if file.exists() else []
-    return list(dict.fromkeys(filter(None, map(str.strip, lines))))
+    return list(dict.fromkeys(listed(file))) if file.exists() else []
 
 
 def _has_labels(root: Path, split: str, ids: list[str]) -> bool:
@@ -95,7 +93,7 @@ def _splits(root: Path) -> tuple[dict[str, list[str]], tuple[str, ...]]:
     return splits, unlabelled
 
 
-# %% ../../nbs/data/voc.ipynb #c81b85bd
+# %% ../../nbs/data/voc.ipynb #cff07714
 COLUMNS = ["path", "labels", "ignored", "split", "objects"]
 
 
@@ -108,9 +106,8 @@ def photo_row(path: str, split: str, objects: list[Object]) -> tuple:
 def _table(root: Path, splits: dict[str, list[str]]) -> pd.DataFrame:
     folder, rows = root / "JPEGImages", []
     photos: dict[str, list[str]] = {}
-    for file in find_photos(folder):
-        name = file.relative_to(folder).with_suffix("").as_posix()
-        photos.setdefault(name, []).append(file.relative_to(root).as_posix())
+    for path in find_photos(folder):
+        photos.setdefault(path.rpartition(".")[0], []).append(f"JPEGImages/{path}")
     ids = [name for names in splits.values() for name in names]
     refuse_missing([f"{name}.jpg" for name in ids if name not in photos], folder, root)
     if twice := [" and ".join(photos[name]) for name in ids if len(photos[name]) > 1]:

@@ -8,14 +8,16 @@ __all__ = [
     "choose_device",
     "has_bfloat16",
     "Acceleration",
+    "enough_memory",
     "describe_device",
     "Replayed",
 ]
 
-# %% ../../nbs/engine/acceleration.ipynb #f8d653c0
+# %% ../../nbs/engine/acceleration.ipynb #aecdad9b
 import platform
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -46,7 +48,7 @@ def has_bfloat16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-# %% ../../nbs/engine/acceleration.ipynb #fde87ebd
+# %% ../../nbs/engine/acceleration.ipynb #e0a644df
 @dataclass(frozen=True)
 class Acceleration:
     """How to run a model. With only a device given, every measure is off: this is `plain`."""
@@ -91,6 +93,17 @@ class Acceleration:
         measures = {"channels-last": self.tuned, "compiled": self.compiled}
         used = [name for name, on in measures.items() if on]
         return ", ".join(["bfloat16" if self.bfloat16 else "float32", *used])
+
+
+@contextmanager
+def enough_memory(advice: str) -> Iterator[None]:
+    """Turns a device's running out of memory into a message that says what to change."""
+    try:
+        yield
+    except RuntimeError as error:  # the CPU's allocator and CUDA's libraries raise a plain one
+        if not re.search("out of memory|can't allocate memory|_ALLOC_FAILED", str(error)):
+            raise
+        raise UserError(f"The device ran out of memory. {advice}") from None
 
 
 def describe_device(device: torch.device) -> str:

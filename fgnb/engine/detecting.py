@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["THRESHOLD", "BoxPredictor", "predictor_for", "box_estimates", "box_metrics"]
 
-# %% ../../nbs/engine/detecting.ipynb #0aa10229
+# %% ../../nbs/engine/detecting.ipynb #5a8e1478
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,10 @@ class BoxPredictor(Predictor):
     def _answer(self, images: Tensor, explain: bool) -> tuple[Tensor, ...]:
         return tuple(column.cpu() for column in self.method.detect(images))
 
+    def _ranking(self, answer: tuple, i: int, size: tuple[int, int], count: int) -> list[tuple]:
+        found = self._row(answer, i, size)["detections"][:count].tolist()
+        return [(self.classes[int(number)], score, [box]) for *box, number, score in found]
+
     def _row(self, answer: tuple, i: int, size: tuple[int, int]) -> dict[str, Any]:
         confidences, classes, boxes = (column[i, answer[0][i] > 0] for column in answer)
         regions, named = self._in_photo(boxes, size), int((confidences >= self.threshold).sum())
@@ -58,10 +62,11 @@ def predictor_for(
     return Predictor(method, classes, acceleration, threshold)
 
 
-# %% ../../nbs/engine/detecting.ipynb #82d5a8c9
+# %% ../../nbs/engine/detecting.ipynb #df8dc68e
 def box_estimates(predictions: pd.DataFrame, classes: list[str]) -> dict[str, np.ndarray]:
     """Each detection metric, as the jackknife wants it."""
-    truth = Records("", Path(), predictions.assign(labels=predictions["truth"])).targets(classes)
+    table = predictions.assign(labels=predictions["truth"])
+    truth = Records("", Path(), table, boxed=True).targets(classes)
     sizes = torch.tensor(predictions["size"].tolist()).repeat(1, 2)[:, None]
     rows = [torch.tensor(np.reshape(found, (-1, 6))).float() for found in predictions["detections"]]
     found = pad_sequence([*rows, torch.zeros(1, 6)], batch_first=True)[:-1]  # never of width 0

@@ -68,7 +68,7 @@ def _where_it_glimpsed(
     return glimpse_rates(points, objects, view.to_fractions(view.box).numpy())
 
 
-# %% ../../nbs/engine/evaluation.ipynb #1b81a51d
+# %% ../../nbs/engine/evaluation.ipynb #c56a5b2d
 def rank_metrics(
     scores: np.ndarray, targets: np.ndarray, classes: list[str], output: str
 ) -> dict[str, float]:
@@ -97,14 +97,14 @@ def choose_rule(predictor: Predictor, validation: Records) -> float:
     """Let validation photos set a multi-label predictor's threshold, and give it."""
     assert predictor.rule
     if validation.present:
-        scores = np.stack(predictor(validation.files, "Choosing the threshold")["scores"])
+        scores = np.stack(predictor(validation.photos, "Choosing the threshold")["scores"])
         predictor.rule = predictor.rule.chosen_on(scores, validation.targets(predictor.classes))
     else:
         say(f"With no validation photos, the threshold stays at {predictor.rule.threshold}.")
     return predictor.rule.threshold
 
 
-# %% ../../nbs/engine/evaluation.ipynb #62ca482b
+# %% ../../nbs/engine/evaluation.ipynb #152ee864
 def score(
     predictor: Predictor, records: Records, description: str = "Scoring"
 ) -> tuple[dict[str, float], pd.DataFrame]:
@@ -122,7 +122,7 @@ def score(
         raise UserError(f"No photo of {records.name} that would be scored has a label.")
     targets = records.targets(predictor.classes)  # refuses a class that the model has never seen
     table = records.table.reset_index(drop=True)
-    predictions = predictor(records.files, description, explain=True)
+    predictions = predictor(records.photos, description, explain=True)
     predictions = predictions.drop(columns=["heat", "embedding"], errors="ignore")
     predictions.insert(0, "path", table["path"])
     predictions.insert(1, "truth", table[records.label_columns[0]])

@@ -5,16 +5,14 @@
 # %% auto #0
 __all__ = [
     "COLUMNS",
-    "THUMBNAIL_SIDE",
-    "thumbnail",
     "open_thumbnail",
     "find_examples",
     "save_examples",
     "read_examples",
-    "with_examples",
+    "examples_by_mode",
 ]
 
-# %% ../../nbs/engine/examples.ipynb #61459a27
+# %% ../../nbs/engine/examples.ipynb #e70210a0
 import base64
 from collections.abc import Mapping
 from io import BytesIO
@@ -28,20 +26,16 @@ from PIL import Image
 from torch import Tensor
 
 from ..data.photos import read_photo
+from ..data.reading import thumbnail
 from ..data.records import Records
 from .prediction import Predictor
 from .runs import Run
 
 COLUMNS = ["label", "mode", "photos", "paths", "thumbnails"]
-THUMBNAIL_SIDE = 128
 
 
-def thumbnail(file: Path) -> str:
-    """A small JPEG of a photo, with none of its metadata, as text."""
-    image, content = read_photo(file, at_least=THUMBNAIL_SIDE).image, BytesIO()
-    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-    Image.fromarray(np.asarray(image)).save(content, "JPEG")
-    return base64.b64encode(content.getvalue()).decode()
+def _small_copy(file: Path) -> str:
+    return thumbnail(read_photo(file, at_least=128).image)
 
 
 def open_thumbnail(text: str) -> Image.Image:
@@ -62,7 +56,13 @@ def find_examples(
             ]
             count = int((cosines.argmax(dim=1) == mode).sum())
             rows.append(
-                (label, mode, count, list(nearest), [thumbnail(records.root / p) for p in nearest])
+                (
+                    label,
+                    mode,
+                    count,
+                    list(nearest),
+                    [_small_copy(records.root / p) for p in nearest],
+                )
             )
     return pd.DataFrame(rows, columns=COLUMNS)
 
@@ -70,7 +70,7 @@ def find_examples(
 def save_examples(run: Run, predictor: Predictor, records: Records) -> None:
     """Keep the examples of every class, if the method has representatives."""
     if (representatives := predictor.method.representatives()) is not None:
-        rows = predictor(records.files, "Finding examples", explain=True)
+        rows = predictor(records.photos, "Finding examples", explain=True)
         modes = dict(zip(predictor.classes, representatives, strict=True))
         run.save_table(
             "examples", find_examples(torch.tensor(np.stack(rows["embedding"])), modes, records)
@@ -83,11 +83,12 @@ def read_examples(run: Run) -> pd.DataFrame:
     return (run.table("examples") if kept else pd.DataFrame()).reindex(columns=COLUMNS)
 
 
-def with_examples(answers: pd.DataFrame, run: Run) -> pd.DataFrame:
-    """Some answers, with the `examples` and `thumbnails` of the representative that won each."""
-    known = {(row.label, row.mode): row for row in read_examples(run).itertuples()}
-    won = [known.get(pair) for pair in zip(answers["label"], answers["mode"], strict=True)]
-    return answers.assign(
-        examples=[row.paths if row else [] for row in won],
-        thumbnails=[[*map(open_thumbnail, row.thumbnails)] if row else [] for row in won],
-    )
+def examples_by_mode(run: Run) -> dict[tuple[str, int], dict[str, list]]:
+    """The `examples` and `thumbnails` of each class's representatives."""
+    return {
+        (row.label, row.mode): {
+            "examples": row.paths,
+            "thumbnails": [*map(open_thumbnail, row.thumbnails)],
+        }
+        for row in read_examples(run).itertuples()
+    }

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["Batch", "Prediction", "Explanation", "Published", "Method", "Detector"]
 
-# %% ../../nbs/engine/method.ipynb #a805a849
+# %% ../../nbs/engine/method.ipynb #35b668df
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .recipe import Recipe
+from ..errors import unknown
 
 
 class Batch(NamedTuple):
@@ -51,7 +52,7 @@ class Published(NamedTuple):
     measure: str = "top1"  # the key of our own metric that it answers to
 
 
-# %% ../../nbs/engine/method.ipynb #06d396e0
+# %% ../../nbs/engine/method.ipynb #3f18eb83
 class Method(nn.Module, ABC):
     """A model with its losses. Subclasses are built as `Method(recipe, num_classes)`.
 
@@ -62,6 +63,7 @@ class Method(nn.Module, ABC):
     title: ClassVar[str]
     citation: ClassVar[str] = ""
     recipes: ClassVar[Mapping[str, Recipe]]  # paper, fast and quick
+    paper_on: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # how `paper` differs, by benchmark
     published: ClassVar[tuple[Published, ...]] = ()
     finds: ClassVar[Literal["parts", "object", "classes"]] = "parts"  # what any regions are
     controls: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # variants that its report needs
@@ -74,6 +76,15 @@ class Method(nn.Module, ABC):
         super().__init__()
         self.recipe, self.num_classes = recipe, num_classes
         self.heads = nn.ModuleDict()
+
+    @classmethod
+    def recipe_for(cls, name: str, benchmark: str | None) -> Recipe:
+        """The recipe of that name, which for `paper` may depend on the benchmark."""
+        if name not in cls.recipes:
+            raise unknown("recipe", name, cls.recipes)
+        return cls.recipes[name].changed(
+            cls.paper_on.get(benchmark or "", {}) if name == "paper" else {}
+        )
 
     @abstractmethod
     def losses(self, batch: Batch) -> dict[str, Tensor]:

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ["Settings", "shown", "Runtime", "Recipe", "runtime_from"]
 
-# %% ../../nbs/engine/recipe.ipynb #130a047b
+# %% ../../nbs/engine/recipe.ipynb #6748df02
 import math
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ..data.class_splits import SplitName
 from ..data.views import View
@@ -48,7 +48,7 @@ class Runtime(Settings):
     cache_gib: float | None = Field(None, ge=0)  # by default 1.5 on a CPU and 8 beside a GPU
 
 
-# %% ../../nbs/engine/recipe.ipynb #55fe071d
+# %% ../../nbs/engine/recipe.ipynb #73c3633a
 class Recipe(Settings):
     backbone: str = "resnet50.tv_in1k"
     pretrained: bool = True
@@ -62,6 +62,7 @@ class Recipe(Settings):
     label_smoothing: float = Field(0.0, ge=0, lt=1)
     epochs: int = Field(120, ge=1)
     batch_size: int = Field(16, ge=2)
+    accumulate: int = Field(1, ge=1)  # a batch goes through the model in this many pieces
     optimiser: Literal["sgd", "adamw"] = "sgd"
     lr: float = Field(0.001, gt=0)
     head_lr_factor: float = Field(1.0, gt=0)  # classifiers learn this many times faster
@@ -74,6 +75,15 @@ class Recipe(Settings):
     rule_share: float = Field(0.05, ge=0, lt=1)  # likewise, for a multi-label threshold
     novel: SplitName = "none"  # the classes that are left out, for few-shot episodes
     seed: int = Field(0, ge=0, lt=2**32)
+
+    @model_validator(mode="after")
+    def _pieces_hold_two(self) -> Self:
+        if 2 * self.accumulate > self.batch_size:
+            raise ValueError(
+                f"batch normalisation needs two photos at a time, so accumulate={self.accumulate} "
+                f"needs a batch_size of {2 * self.accumulate} or more"
+            )
+        return self
 
     @property
     def view_side(self) -> int:

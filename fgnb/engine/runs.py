@@ -12,11 +12,12 @@ __all__ = [
     "reading",
     "Run",
     "existing_run",
-    "locked",
+    "writing",
 ]
 
-# %% ../../nbs/engine/runs.ipynb #25f17988
+# %% ../../nbs/engine/runs.ipynb #0fddedcc
 import json
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,14 +26,14 @@ from typing import Any, Self
 
 import pandas as pd
 import safetensors.torch
-from filelock import FileLock, Timeout
+import torch
 from pydantic import BaseModel
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..data.photos import is_litter
+from ..data.finding import is_litter
 from ..errors import UserError
-from ..files import to_csv, write_atomically
+from ..files import locked, to_csv, write_atomically
 
 FORMAT = 1
 MEASURES = {"top1": "top-1", "map": "mAP"}
@@ -80,7 +81,7 @@ class RunRecord(BaseModel):
     enrolments: list[Enrolment] = []
 
 
-# %% ../../nbs/engine/runs.ipynb #e22f40a6
+# %% ../../nbs/engine/runs.ipynb #38d07678
 @contextmanager
 def reading(file: Path) -> Iterator[Path]:
     """Turns a failure to read or use one of a run's files into a message that names it."""
@@ -89,6 +90,13 @@ def reading(file: Path) -> Iterator[Path]:
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         reason = str(error).partition("\n")[0]
         raise UserError(f"{file} is missing, damaged or not from fgnb: {reason}") from None
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    total = 0
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, total)
+    return f"{total:08x}"
 
 
 @dataclass
@@ -117,7 +125,10 @@ class Run:
     def history(self) -> pd.DataFrame:
         """A row for each epoch."""
         with reading(self.folder / "history.csv") as file:
-            return pd.read_csv(file)
+            history = pd.read_csv(file)
+            if self.metrics and len(history) != self.record.recipe["epochs"]:
+                raise ValueError("it lacks some epochs")
+            return history
 
     @property
     def measure(self) -> str:
@@ -150,11 +161,20 @@ class Run:
 
     def save_tensors(self, name: str, tensors: Mapping[str, Tensor], **notes: str) -> None:
         copies = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
-        content = safetensors.torch.save(copies, notes or None)
+        content = safetensors.torch.save(copies, notes | {"crc32": _checksum(copies)})
         write_atomically(self.folder / f"{name}.safetensors", content)
 
+    @contextmanager
+    def tensors(self, name: str) -> Iterator[tuple[dict[str, Tensor], dict[str, str]]]:
+        """Saved tensors and notes. If they are damaged or prove unfit, the error names the file."""
+        with reading(self.folder / f"{name}.safetensors") as file, safe_open(file, "pt") as saved:
+            tensors, notes = {k: saved.get_tensor(k) for k in saved.keys()}, saved.metadata() or {}
+            if "crc32" in notes and notes["crc32"] != _checksum(tensors):
+                raise ValueError("its checksum is wrong")
+            yield tensors, notes
 
-# %% ../../nbs/engine/runs.ipynb #a115bb76
+
+# %% ../../nbs/engine/runs.ipynb #e6ab2f1f
 def existing_run(folder: Path, wanted: RunRecord, defaults: dict[str, Any]) -> Run | None:
     """The run `wanted`, if `folder` holds it; None if `folder` is free; otherwise an error.
 
@@ -181,13 +201,9 @@ def existing_run(folder: Path, wanted: RunRecord, defaults: dict[str, Any]) -> R
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Makes the folder and keeps other processes from training in it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / ".lock", timeout=0):
-            for leftover in folder.glob(f".{'?' * 32}.partial"):  # of a killed writer
-                leftover.unlink()
-            yield
-    except Timeout:
-        raise UserError(f"Another process is training in {folder}.") from None
+def writing(folder: Path) -> Iterator[None]:
+    """Makes the folder and keeps other processes from writing to it."""
+    with locked(folder / ".lock", f"Another process is training in {folder}."):
+        for leftover in folder.glob(f".{'?' * 32}.partial"):  # of a killed writer
+            leftover.unlink()
+        yield

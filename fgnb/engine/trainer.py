@@ -14,7 +14,7 @@ __all__ = [
     "restore_optimiser",
 ]
 
-# %% ../../nbs/engine/trainer.ipynb #a2e97855
+# %% ../../nbs/engine/trainer.ipynb #b0539c7f
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,7 +25,8 @@ import torch
 from torch import Tensor
 
 from ..data.augmentation import cut_windows, jitter_colours, move_objects, random_windows
-from ..data.loading import PhotoStore, prefetch, shuffled_batches
+from ..data.loading import PhotoStore, shuffled_batches
+from ..data.reading import prefetch
 from .acceleration import Acceleration, Replayed
 from .method import Batch, Detector, Method
 from ..errors import UserError
@@ -53,7 +54,7 @@ def make_optimiser(method: Method, acceleration: Acceleration) -> torch.optim.Op
     return torch.optim.AdamW(groups, betas=betas, capturable=acceleration.graphed, fused=fused)
 
 
-# %% ../../nbs/engine/trainer.ipynb #ef881065
+# %% ../../nbs/engine/trainer.ipynb #0c8cc9cf
 class Step:
     """Trains `method` on one batch at each call, and gives its loss terms in `names`' order."""
 
@@ -70,13 +71,17 @@ class Step:
         self.run = Replayed(self._update) if replays else self._update
 
     def _update(self, images: Tensor, labels: Tensor) -> Tensor:
-        with self.acceleration.autocast():
-            terms = self.losses(Batch(images, labels))
-        self.names, values = list(terms), torch.stack(list(terms.values()))
-        values.sum().backward()
+        count, totals = max(min(self.method.recipe.accumulate, len(images) // 2), 1), []
+        for piece in map(Batch, images.tensor_split(count), labels.tensor_split(count)):
+            with self.acceleration.autocast():
+                terms = self.losses(piece)
+            values = torch.stack(list(terms.values())) * (len(piece.images) / len(images))
+            values.sum().backward()
+            totals.append(values.detach())
+        self.names = list(terms)
         self.optimiser.step()
         self.optimiser.zero_grad()
-        return values.detach()
+        return torch.stack(totals).sum(dim=0)
 
     def __call__(self, batch: Batch, lr_factor: float = 1.0) -> Tensor:
         for group, rate in zip(self.optimiser.param_groups, self.rates, strict=True):
@@ -129,7 +134,7 @@ def settle(step: Step, photos: PhotoStore, labels: Tensor, epoch: int) -> None:
         method.settle(epoch_batches(step, photos, labels))
 
 
-# %% ../../nbs/engine/trainer.ipynb #da7ba534
+# %% ../../nbs/engine/trainer.ipynb #3763e789
 def train_epoch(
     step: Step, photos: PhotoStore, labels: Tensor, epoch: int, tick: Callable[[], object]
 ) -> dict[str, float]:
@@ -148,7 +153,7 @@ def train_epoch(
         kept = f" The state after epoch {epoch - 1} is kept." if epoch > 1 else ""
         raise UserError(
             f"The loss or a weight stopped being finite in epoch {epoch}.{kept} "
-            "Try a lower lr, in another folder."
+            f"Try a lower lr{', in another folder' * bool(kept)}."
         )
     settle(step, photos, labels, epoch)
     gauges = {name: means.pop(name) for name in step.method.gauges}

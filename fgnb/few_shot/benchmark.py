@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ["Protocol", "Pool", "Benchmark", "plan_benchmark", "time_cache", "run_benchmark"]
 
-# %% ../../nbs/few_shot/benchmark.ipynb #6c83c44a
-import hashlib
+# %% ../../nbs/few_shot/benchmark.ipynb #53b812bc
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,10 +28,10 @@ from ..errors import UserError
 from . import contenders
 from .playing import Contender, answer, play, with_shots
 from .regions import describe
-from ..files import write_atomically
+from ..files import marked, write_atomically
 from ..metrics.jackknife import reach, with_interval
 from ..papers.catalogue import find_method
-from ..planning import plan_replication, prepare
+from ..planning import plan_replication, prepare, records_for
 
 
 class Protocol(Settings):
@@ -82,7 +81,7 @@ def plan_benchmark(
     ours = plans[0]
     if ours.recipe.novel == "none" or len(plans) < 2:
         raise UserError("Episodes need novel classes, and the mixture head.")
-    everything, novel = prepare(ours.method, ours.recipe, data)
+    everything, novel = prepare(ours.method, ours.recipe, records_for(ours.method, data))
     ways = protocol.ways or max(min(5, len(novel)), 2)
     pools = {
         "unseen": _pool(everything.scored(), novel, ways, protocol),
@@ -149,7 +148,7 @@ def time_cache(ours: Predictor, pool: Pool, shots: int, count: int) -> dict[str,
     return timed | {"cached_seconds": cached, "anew_seconds": anew, "speed_up": anew / cached}
 
 
-# %% ../../nbs/few_shot/benchmark.ipynb #90cb0423
+# %% ../../nbs/few_shot/benchmark.ipynb #b09277c7
 def run_benchmark(
     benchmark: Benchmark, runs: Sequence[Run], predictors: Sequence[Predictor]
 ) -> Path:
@@ -182,10 +181,7 @@ def run_benchmark(
         "cache": time_cache(ours, unseen, shots, protocol.anew) if protocol.anew else None,
         "rows": rows,
     }
-    changes = protocol.differences(Protocol())
-    digest = "-" + hashlib.sha256(repr(changes).encode()).hexdigest()[:6] if changes else ""
-    folder = plan.folder / f"few-shot{digest}"
-    folder.mkdir(exist_ok=True)
+    folder = plan.folder / marked("few-shot", protocol.differences(Protocol()))
     for kind, pool in pools.items():
         write_atomically(folder / f"episodes-{kind}.json", to_json(pool.episodes, pool.photos))
     write_atomically(folder / "result.json", json.dumps(result, indent=1) + "\n")

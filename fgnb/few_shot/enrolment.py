@@ -5,28 +5,28 @@
 # %% auto #0
 __all__ = ["read_support", "enrol"]
 
-# %% ../../nbs/few_shot/enrolment.ipynb #b638861f
-import hashlib
+# %% ../../nbs/few_shot/enrolment.ipynb #be70c2f3
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from ..data.boxes import with_boxes
+from ..data.copies import fingerprint, with_digests
 from ..data.episodes import Place, places_by_class
-from ..data.loading import read_all
-from ..data.records import Records, fingerprint, with_digests
+from ..data.reading import photo_size, read_all
+from ..data.records import Records
 from ..data.sources import open_data
 from ..engine.examples import find_examples, read_examples
 from ..engine.method import Detector
 from ..engine.prediction import Predictor
-from ..engine.runs import Enrolment, Run, RunRecord, existing_run, locked, reading
+from ..engine.runs import Enrolment, Run, RunRecord, existing_run, writing
 from ..errors import UserError, some
 from . import adapting
 from .regions import Regions, describe
+from ..files import digest
 from ..ideas.mixture import MixtureHead
 from ..progress import say
 from ..settings import paths
@@ -44,7 +44,7 @@ def read_support(support: str | Path, boxed: bool) -> Records:
             f"{records.name} has several labels to a photo. Give a folder for each class."
         )
     else:
-        read_all(records.files)
+        read_all(photo_size, records.photos)
     return with_digests(replace(records, table=records.table.assign(split="support")))
 
 
@@ -67,7 +67,7 @@ def _new_classes(records: Records, old: list[str]) -> dict[str, list[Place]]:
     return new
 
 
-# %% ../../nbs/few_shot/enrolment.ipynb #c9a89a69
+# %% ../../nbs/few_shot/enrolment.ipynb #02470cef
 def _record(run: Run, enrolment: Enrolment) -> RunRecord:
     old = run.record
     classes = old.classes * (not enrolment.only_new) + list(enrolment.examples)
@@ -116,8 +116,8 @@ def enrol(
     records = read_support(support, isinstance(predictor.method, Detector))
     old = [] if only_new else run.record.classes
     new = _new_classes(records, old)
-    with reading(run.folder / "model.safetensors") as file:
-        saved, source = load_file(file), hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+    with run.tensors("model") as (saved, _):
+        source = digest((run.folder / "model.safetensors").read_bytes())
     counts = {name: len(places) for name, places in new.items()}
     enrolment = Enrolment(
         source=source,
@@ -132,15 +132,15 @@ def enrol(
         adapting.fine_tune(head, *adapting.lessons(regions, list(new.values())), len(old))
     record = _record(run, enrolment)
     record.recipe["num_modes"] = head.representatives.shape[1]
-    digest = hashlib.sha256(enrolment.model_dump_json().encode()).hexdigest()[:6]
-    folder = Path(out).expanduser() if out else paths().results / "runs" / f"enrolled-{digest}"
+    name = f"enrolled-{digest(enrolment.model_dump_json().encode())[:6]}"
+    folder = Path(out).expanduser() if out else paths().results / "runs" / name
     existing_run(folder, record, {})  # refuses a folder that holds anything else
     tables = {
         "photos": pd.concat([run.table("photos"), records.table[["path", "split", "digest"]]])
     }
     if not records.boxed:
         tables["examples"] = _examples(read_examples(run), old, head, new, regions, records)
-    with locked(folder):
+    with writing(folder):
         existing_run(folder, record, {})  # another process may have come meanwhile
         enrolled = Run(folder, record)
         enrolled.save_record()

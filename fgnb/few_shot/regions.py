@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["Regions", "stand_ins", "describe"]
 
-# %% ../../nbs/few_shot/regions.ipynb #c5ee2d70
+# %% ../../nbs/few_shot/regions.ipynb #99870597
 from collections.abc import Sequence
 from tempfile import TemporaryFile
 from typing import NamedTuple, Self
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torchvision.ops import box_iou
 
 from ..data.episodes import Place
+from ..data.reading import unless_failed
 from ..data.records import Records
 from ..engine.prediction import Predictor
 from ..ideas.rcnn import match
@@ -56,7 +57,7 @@ class Regions(NamedTuple):
         return self._replace(features=embedded(self.features), examples=embedded(self.examples))
 
 
-# %% ../../nbs/few_shot/regions.ipynb #0d2b015d
+# %% ../../nbs/few_shot/regions.ipynb #e5ba7c58
 def stand_ins(proposals: Tensor, features: Tensor, truth: Tensor, own_features: Tensor) -> Tensor:
     """For each of `(B, M, 4)` true boxes, the features of its best proposal, or else its own."""
     overlap, best = box_iou(truth, proposals).nan_to_num().max(dim=2)
@@ -82,7 +83,8 @@ def describe(predictor: Predictor, records: Records, description: str = "Describ
         objects = torch.tensor([[[0.0, 0, 1, 1, label, 0]] for label in objects.tolist()])
     objects[..., :4] *= predictor.view.side
     stores: list[Tensor] = []
-    for number, (images, sizes) in enumerate(predictor.batches(records.files, description)):
+    for number, (images, outcomes) in enumerate(predictor.batches(records.photos, description)):
+        sizes = unless_failed([size for _, size in outcomes])
         photos = slice(number * len(images), number * len(images) + len(sizes))
         truth = images.new_zeros(len(images), objects.shape[1], 4)
         truth[: len(sizes)] = objects[photos, :, :4]

@@ -53,7 +53,7 @@ def pool_regions(features: Tensor, boxes: Tensor, bins: int, points: int = 8) ->
     return columns[:, :, None] @ strips.view(*rows.shape[:3], -1, features.shape[1])
 
 
-# %% ../../nbs/ideas/glimpses.ipynb #8e0375b2
+# %% ../../nbs/ideas/glimpses.ipynb #e97c8189
 def five_windows(share: float, like: Tensor) -> Tensor:
     """The centre and the corners, as `(5, 4)` fractions of a square that each covers `share` of."""
     index = torch.arange(-1, 4, device=like.device)[:, None]
@@ -64,6 +64,6 @@ def five_windows(share: float, like: Tensor) -> Tensor:
 
 def cut_views(features: Tensor, share: float) -> Tensor:
     """The five windows of `(B, D, h, h)` maps, centre first, as `(B * 5, D, h', h')` maps."""
-    windows = five_windows(share, features).expand(len(features), -1, -1)
+    windows = five_windows(share, features).expand(features.shape[0], -1, -1)
     cells = max(round(features.shape[-1] * share), 1)
     return pool_regions(features, windows, cells, points=1).flatten(0, 1).permute(0, 3, 1, 2)

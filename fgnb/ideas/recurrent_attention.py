@@ -24,7 +24,7 @@ def lstm_branches(seen: Tensor, recalled: Tensor, cells: Tensor) -> tuple[Tensor
     return show.sigmoid() * cells.tanh(), cells
 
 
-# %% ../../nbs/ideas/recurrent_attention.ipynb #5956b64b
+# %% ../../nbs/ideas/recurrent_attention.ipynb #331fc9e0
 class Reader(nn.Module):
     """Without `lstm`, a region's embedding is its output, and nothing is remembered."""
 
@@ -57,7 +57,7 @@ class Reader(nn.Module):
         }
 
         def read(boxes: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-            regions = pool_regions(features, boxes.view(len(features), -1, 4), self.bins)
+            regions = pool_regions(features, boxes.view(features.shape[0], -1, 4), self.bins)
             vectors = regions.reshape(*boxes.shape[:2], -1)
             if self.standardise:
                 vectors = F.layer_norm(vectors, vectors.shape[2:])
@@ -69,7 +69,7 @@ class Reader(nn.Module):
         return read
 
 
-# %% ../../nbs/ideas/recurrent_attention.ipynb #100e61b3
+# %% ../../nbs/ideas/recurrent_attention.ipynb #23a2863f
 class Episode(NamedTuple):
     outputs: Tensor  # (B, T, k, W): what was made of each region
     states: Tensor  # (B, T, W): the state from which each location was chosen
@@ -100,8 +100,8 @@ class Agent(nn.Module):
     def forward(self, features: Tensor, episodes: int = 1, path: Tensor | None = None) -> Episode:
         """Some episodes on each map, those of one map in a row. A `path` overrules the policy."""
         read, steps = self.reader(features), []
-        blank = self.sizes.new_zeros(len(features), self.reader.width)
-        whole_view = F.pad(self.sizes.new_ones(len(features), 1, 2), (2, 0))  # 0, 0, 1, 1
+        blank = self.sizes.new_zeros(features.shape[0], self.reader.width)
+        whole_view = F.pad(self.sizes.new_ones(features.shape[0], 1, 2), (2, 0))  # 0, 0, 1, 1
         outputs, cells = (t.repeat_interleave(episodes, 0) for t in read(whole_view, blank, blank))
         for step in range(self.steps):
             h, c = outputs.mean(dim=1), cells.mean(dim=1)

@@ -81,7 +81,7 @@ def _parts_to_whole(num_parts: int, width: int) -> nn.Module:
     return nn.Sequential(nn.Linear(num_parts * width, width), nn.ELU(), nn.Linear(width, width))
 
 
-# %% ../../nbs/papers/p2p_net.ipynb #8df8fd3b
+# %% ../../nbs/papers/p2p_net.ipynb #696bf182
 class P2PNet(Method):
     name = "p2p-net"
     title = "P2P-Net"
@@ -142,7 +142,7 @@ class P2PNet(Method):
         crops = crop_boxes(normalised, proposals.boxes, self.recipe.crop_side).flatten(0, 1)
         backbone, heads = self.for_crops or (self.backbone, self.heads["stages"])
         parts = heads(backbone.maps(crops))  # type: ignore
-        order = torch.arange(count, device=images.device).expand(len(images), -1)
+        order = torch.arange(count, device=images.device).expand(images.shape[0], -1)
         if self.aligner is not None:
             order = self.aligner(parts.vectors[:, -1].unflatten(0, order.shape))
         return Look(self.heads["stages"](maps), parts, proposals, order)

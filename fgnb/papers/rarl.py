@@ -143,7 +143,7 @@ def backbone_and_reader(recipe: RARLRecipe) -> tuple[Backbone, Reader]:
     return backbone, reader
 
 
-# %% ../../nbs/papers/rarl.ipynb #c9c9b749
+# %% ../../nbs/papers/rarl.ipynb #d532f686
 VOC_AP = {
     "aeroplane": 98.6, "bicycle": 97.1, "bird": 97.1, "boat": 95.5, "bottle": 75.6,
     "bus": 92.8, "car": 96.8, "cat": 97.3, "chair": 78.3, "cow": 92.2,
@@ -239,7 +239,7 @@ class RARL(Method):
         return terms | {"reward": (weights * reward).mean(), "location_spread": spread}
 
     def explain(self, images: Tensor) -> Explanation:
-        recipe, count, normalised = self.recipe, len(images), self.backbone.normalise(images)
+        recipe, count, normalised = self.recipe, images.shape[0], self.backbone.normalise(images)
         features = self.backbone(normalised)
         if recipe.views == 10:
             mirrored = (

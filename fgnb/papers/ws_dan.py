@@ -91,7 +91,7 @@ def backbone_and_attention(recipe: WSDANRecipe) -> tuple[Backbone, nn.Module]:
     return backbone, layer
 
 
-# %% ../../nbs/papers/ws_dan.ipynb #16d1b537
+# %% ../../nbs/papers/ws_dan.ipynb #90bf1c87
 class Glance(NamedTuple):
     logits: Tensor
     vectors: Tensor
@@ -106,6 +106,11 @@ class WSDAN(Method):
         "Augmentation Network for Fine-Grained Visual Classification, 2019"
     )
     recipes = {"paper": PAPER, "fast": FAST, "quick": QUICK}
+    paper_on = {  # 80,000 steps on each
+        "Aircraft": {"epochs": 144},
+        "Cars": {"epochs": 118},
+        "Dogs": {"epochs": 80, "attention": "channels", "lr": 0.0001},
+    }
     published = (
         Published("WS-DAN, Inception-v3", "CUB", 89.4),
         Published("WS-DAN, Inception-v3", "Aircraft", 93.0),

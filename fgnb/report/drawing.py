@@ -18,7 +18,7 @@ __all__ = [
     "explanation",
 ]
 
-# %% ../../nbs/report/drawing.ipynb #ac00b53c
+# %% ../../nbs/report/drawing.ipynb #d30a34f8
 import math
 from collections.abc import Sequence
 from io import BytesIO
@@ -28,14 +28,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.patheffects import withStroke
+from matplotlib.text import Text
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
 from ..data.photos import Photo
 from ..data.views import Heat
+from .fonts import fonts_for
 
 REGION_COLOURS = {
     "red": "#ff1f1f",
@@ -49,6 +52,12 @@ REGION_COLOURS = {
 
 class Picture(Figure):
     """A figure that a notebook can show although pyplot does not know of it."""
+
+    def draw(self, renderer: RendererBase) -> None:
+        for text in self.findobj(Text):
+            if not text.get_text().isascii():
+                text.set_fontfamily(fonts_for(text.get_text()))
+        super().draw(renderer)
 
     def _repr_png_(self) -> bytes:
         file = BytesIO()

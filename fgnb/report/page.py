@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ["to_page", "write_report"]
 
-# %% ../../nbs/report/page.ipynb #0404ce33
-from html import escape
+# %% ../../nbs/report/page.ipynb #59885b55
 from pathlib import Path
 
 import nbformat
@@ -15,20 +14,7 @@ from nbconvert import HTMLExporter
 from ..engine.runs import Run
 from ..files import write_atomically
 from ..notebooks import execute
-
-_STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: white;
-       max-width: 66rem; margin: 2rem auto; padding: 0 1rem; }
-h2 { margin-top: 2.5rem; border-bottom: 1px solid #ddd; }
-p { max-width: 50rem; }
-img { max-width: 100%; height: auto; }
-table { border-collapse: collapse; font-size: 0.9rem; font-variant-numeric: tabular-nums; }
-th, td { padding: 0.25rem 0.7rem; text-align: left; border-bottom: 1px solid #e3e3e3; }
-th { border-bottom: 2px solid #888; }
-.caveat { background: #fff4d6; border-left: 4px solid #e0a100; padding: 1px 1rem;
-          margin: 1rem 0; font-weight: 600; }
-.anchor-link, .output_stderr { display: none; }
-"""
+from .markup import document
 
 
 def to_page(notebook: nbformat.NotebookNode, title: str) -> str:
@@ -37,12 +23,7 @@ def to_page(notebook: nbformat.NotebookNode, title: str) -> str:
         template_name="basic", exclude_input=True, exclude_output_prompt=True, exclude_raw=True
     )
     exporter.log.setLevel("ERROR")  # figures are described by the text around them, not by `alt`
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{escape(title)}</title><style>{_STYLE}</style>"
-        f"<body>{exporter.from_notebook_node(notebook)[0]}</body></html>"
-    )
+    return document(title, exporter.from_notebook_node(notebook)[0])
 
 
 def write_report(runs: dict[str, Run], photos: Path, device: str = "auto") -> Path:

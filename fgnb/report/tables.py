@@ -20,7 +20,7 @@ __all__ = [
     "method_notes",
 ]
 
-# %% ../../nbs/report/tables.ipynb #c504a323
+# %% ../../nbs/report/tables.ipynb #7f22275b
 from collections.abc import Sequence
 from html import escape
 
@@ -32,6 +32,7 @@ from ..engine.recipe import Recipe, shown
 from ..engine.runs import Run
 from ..metrics.classification import mcnemar
 from .drawing import REGION_COLOURS, Section
+from .markup import blocks
 from ..settings import paths
 
 HEADINGS = {
@@ -44,12 +45,7 @@ ONE_SEED = "Each model was trained once, so the spread over seeds is not measure
 
 
 def as_html(*parts: str | pd.DataFrame) -> HTML:
-    """Paragraphs and tables."""
-    blocks = [
-        f"<p>{escape(part)}</p>" if isinstance(part, str) else part.to_html(index=False, border=0)
-        for part in parts
-    ]
-    return HTML(f'<div class="tex2jax_ignore mathjax_ignore">{"".join(blocks)}</div>')
+    return HTML(blocks(*parts))
 
 
 def heading(run: Run, title: str, citation: str) -> HTML:
@@ -156,7 +152,7 @@ def recorded(paper: str, published: Sequence[Published]) -> pd.DataFrame:
     return table.replace({"measure": HEADINGS})
 
 
-# %% ../../nbs/report/tables.ipynb #8157b5c7
+# %% ../../nbs/report/tables.ipynb #7b9f25d8
 def _boxing(metrics: dict[str, float]) -> HTML:
     names = {
         "localisation_error": "The model's box",
@@ -218,7 +214,7 @@ def looking(metrics: dict[str, float]) -> HTML:
         "random_anchor": "Chance: one random anchor",
         "other_photo": "Chance: another photo's best region",
     }
-    measures = {"on_object": "Centre on the bird, %", "holds_head": "Holds the head, %"}
+    measures = {"on_object": "Centre on the object, %", "holds_head": "Holds the head, %"}
     columns = {
         title: [f"{metrics[f'{row}_{key}']:.1f}" for row in names]
         for key, title in measures.items()

@@ -1,0 +1,6 @@
+"""Download FGVC-Aircraft and verify it."""
+
+from fgnb.cli import main
+
+if __name__ == "__main__":
+    main("download", "aircraft")

@@ -1,0 +1,6 @@
+"""Download Stanford Dogs and verify it."""
+
+from fgnb.cli import main
+
+if __name__ == "__main__":
+    main("download", "dogs")
