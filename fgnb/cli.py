@@ -18,12 +18,14 @@ __all__ = [
     "main",
 ]
 
-# %% ../nbs/cli.ipynb #1697246b
+# %% ../nbs/cli.ipynb #815387ef
+import gc
 import io
 import json
 import os
 import sys
 from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -53,9 +55,25 @@ _Recipe = Annotated[
 _Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")
 ]
-_Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+_Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")]
 _Precision = Annotated[str, Option(help="auto, bfloat16 or float32.")]
 _Views = Annotated[int | None, Option(help="For RARL, 1 or 10. By default as in its recipe.")]
+
+
+@app.callback()
+def _before_any_command(context: typer.Context) -> None:
+    launched = "TORCHELASTIC_RUN_ID" in os.environ and os.environ["WORLD_SIZE"] != "1"
+    if launched and context.invoked_subcommand != "train":
+        raise UserError("Only `fgnb train` runs under torchrun. Run this command by itself.")
+
+
+def _import_torch() -> None:
+    """Most of what torch makes lives for ever. Not looking for garbage in it saves a second."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        import_module("fgnb.model")
+        gc.freeze()
+        gc.enable()
 
 
 def _parse(pairs: list[str] | None) -> dict[str, str]:
@@ -73,7 +91,7 @@ def _print_metrics(metrics: Mapping[str, float]) -> None:
         print(f"{name:<31}{round(value, 1):>7}")
 
 
-# %% ../nbs/cli.ipynb #7472e00e
+# %% ../nbs/cli.ipynb #f81f1f02
 @app.command()
 def replicate(
     papers: Annotated[list[str] | None, Argument(help="Such as nts-net. By default all.")] = None,
@@ -98,10 +116,14 @@ def train(
     settings: _Settings = None,
 ) -> None:
     """Train one method, or resume it."""
+    _import_torch()
     from fgnb.engine.fitting import fit
     from fgnb.planning import plan_run
+    from fgnb.progress import follows
 
     run = fit(plan_run(paper, data, out, recipe, _parse(settings)))
+    if follows():
+        return
     print(f"Scores on {run.record.data.name} ({run.record.data.scored_on}), saved in {run.folder}")
     _print_metrics(run.metrics)
 
@@ -120,6 +142,7 @@ def evaluate(
     ] = None,
 ) -> None:
     """Score a run on labelled photos."""
+    _import_torch()
     from fgnb import api
 
     metrics = api.evaluate([run, *(others or [])], data, device, precision, views, split)
@@ -129,7 +152,7 @@ def evaluate(
         _print_metrics(metrics)
 
 
-# %% ../nbs/cli.ipynb #de1abe75
+# %% ../nbs/cli.ipynb #3c0e259e
 @app.command()
 def predict(
     run: _Run,
@@ -148,6 +171,7 @@ def predict(
 
     if out and sheet_labels(out := named_like(out, ".csv")):
         raise UserError(f"{out} holds labels, not predictions. Choose another file for --out.")
+    _import_torch()
     from fgnb.model import load
 
     failures = None
@@ -174,6 +198,7 @@ def export(
     views: _Views = None,
 ) -> None:
     """Save a classifier as one ONNX file."""
+    _import_torch()
     from fgnb.model import load
 
     model = load(run, "cpu", views=views)
@@ -216,7 +241,7 @@ def download(
     print(f"{len(records):,} photos of {len(records.classes)} classes are in {records.root}")
 
 
-# %% ../nbs/cli.ipynb #36f2db2f
+# %% ../nbs/cli.ipynb #a89f93f1
 @app.command()
 def enrol(
     run: _Run,
@@ -231,6 +256,7 @@ def enrol(
     device: _Device = "auto",
 ) -> None:
     """Add classes to a RepMet run from a few examples."""
+    _import_torch()
     from fgnb.model import load
 
     model = load(run, device).enrol(support, out, only_new, fine_tune)
@@ -261,11 +287,16 @@ def bench(
     settings: _Settings = None,
     photos: Annotated[int | None, Option(min=2, help="How many each timing covers.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    waits: Annotated[
+        list[str] | None,
+        Option(help="Time these instead: starting, folders, reports, methods, growth or all."),
+    ] = None,
+    scale: Annotated[float, Option(min=0, max=1, help="Shrinks the waits' large inputs.")] = 1,
 ) -> None:
     """Time training and prediction beside `plain` and the yardstick."""
     from fgnb.bench import benchmark, summary
 
-    result = benchmark(papers or [], data, recipe, _parse(settings), photos)
+    result = benchmark(papers or [], data, recipe, _parse(settings), photos, waits or [], scale)
     print(json.dumps(result, indent=1) if as_json else summary(result))
 
 

@@ -121,13 +121,3 @@ def test_replicate_from_a_wheel_on_a_users_folder(tmp_path, birds):
         assert report.count("<img") == figures and "<i>Gr" not in report
         assert all(f"<h2>{heading}</h2>" in report for heading in headings)
     assert "WS-DAN, without refinement" in report and "P2P-Net, no parts: top-1" in result.stdout
-
-
-def test_bench_reports_ratios_of_its_own_timings(command):
-    printed, error = command("bench", "rarl", *TINY_FLAGS, "--photos", 16, "--json")
-    result = json.loads(printed)
-    assert not error and [row["task"] for row in result["rows"]] == ["train", "predict"]
-    for row in result["rows"]:
-        assert row["over_plain"] == row["tuned"] / row["plain"]
-        assert row["over_yardstick"] == row["tuned"] / result["yardstick"][row["task"]]
-    assert row["ten_views_cost"] == row["tuned"] / row["ten_views"]

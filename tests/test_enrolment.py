@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 
 import fgnb
 from fgnb import UserError
+from fgnb.data.reading import thumbnail
 from fgnb.data.toy import toy
-from fgnb.engine.examples import open_thumbnail, thumbnail
+from fgnb.engine.examples import open_thumbnail
 
 
 @pytest.fixture(scope="module")
@@ -125,7 +126,7 @@ def test_a_thumbnail_keeps_no_metadata(tmp_path):
     tags = Image.Exif()
     tags[270] = "at my home"
     Image.new("RGB", (300, 150)).save("a.jpg", exif=tags, comment="at my home")
-    small = open_thumbnail(thumbnail(tmp_path / "a.jpg"))
+    small = open_thumbnail(thumbnail(Image.open(tmp_path / "a.jpg")))
     assert small.size == (128, 64) and not small.getexif() and "comment" not in small.info
 
 

@@ -102,7 +102,7 @@ def test_fine_tuning_sees_only_the_support_objects_and_background():
 def photos(*contents):
     objects = [[Object(name, [0, 0, 9, 9], name.isupper()) for name in each] for each in contents]
     table = pd.DataFrame({"objects": objects, "size": [(9, 9)] * len(objects)})
-    return Records("mine", ROOT, table.assign(digest=range(len(objects))))
+    return Records("mine", ROOT, table.assign(digest=range(len(objects))), boxed=True)
 
 
 def test_too_few_classes_or_photos_are_told_in_numbers(capsys):

@@ -9,8 +9,8 @@ from conftest import CLASSIFIERS, CPU, TINY, make, narrow
 
 import fgnb
 from fgnb.engine.acceleration import Acceleration
+from fgnb.engine.folding import folded
 from fgnb.engine.method import Batch
-from fgnb.engine.prediction import folded
 from fgnb.engine.recipe import Runtime
 from fgnb.engine.trainer import Step
 
@@ -99,18 +99,26 @@ def test_tuned_steps_equal_plain_steps(paper, recipe):
     torch.testing.assert_close(tuned.method.weights(), plain.method.weights(), rtol=1e-2, atol=1e-3)
 
 
-@pytest.mark.parametrize("backbone", ["resnet10t", "test_efficientnet", "test_convnext"])
+@pytest.mark.parametrize("backbone", ["test_resnet", "test_efficientnet", "test_convnext"])
 @pytest.mark.parametrize("paper", CLASSIFIERS)
 def test_folding_changes_no_prediction_and_leaves_the_model_alone(paper, backbone):
     method, batch = make(paper, backbone=backbone, image_size=96)
+    for layer in method.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.weight.detach().uniform_(0.5, 1)  # opens the residual blocks
     for _ in range(3):
         method.losses(batch)  # moves the running statistics
     before = deepcopy(method.weights())
     torch.testing.assert_close(
-        folded(method, bfloat16=False)(batch.images), method.eval()(batch.images), rtol=0, atol=1e-4
+        folded(method, Acceleration(CPU))(batch.images),
+        method.eval()(batch.images),
+        rtol=0,
+        atol=1e-4,
     )
     with Acceleration(CPU, bfloat16=True).autocast():
-        assert folded(method, bfloat16=True)(batch.images).logits.isfinite().all()
+        assert (
+            folded(method, Acceleration(CPU, bfloat16=True))(batch.images).logits.isfinite().all()
+        )
     torch.testing.assert_close(method.weights(), before, rtol=0, atol=0)
 
 

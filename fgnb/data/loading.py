@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["PhotoStore", "shuffled_batches"]
 
-# %% ../../nbs/data/loading.ipynb #3807065a
+# %% ../../nbs/data/loading.ipynb #cb8225ee
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,7 +17,7 @@ from .reading import photo_size, read_all, read_square
 
 
 class PhotoStore:
-    """Photos as squares of `side` pixels, in memory if all of them fit in `cache_gib`.
+    """Photos as squares of `side` pixels, of which as many stay in memory as fit in `cache_gib`.
 
     One error names all that are unreadable, and any among `others`, which are not kept.
     """
@@ -26,8 +26,8 @@ class PhotoStore:
         self, photos: Sequence[Source], side: int, cache_gib: float, others: Sequence[Source] = ()
     ) -> None:
         self.photos, self.side = photos, side
-        fits = len(photos) * side * side * 3 <= cache_gib * 2**30
-        self.cache = np.empty((len(photos) * fits, side, side, 3), np.uint8)
+        kept = min(len(photos), int(cache_gib * 2**30) // (side * side * 3))
+        self.cache = np.empty((kept, side, side, 3), np.uint8)
         everything = [*photos, *others]
 
         def read(index: int) -> None:
@@ -38,12 +38,13 @@ class PhotoStore:
 
         read_all(read, range(len(everything)))
 
+    def _square(self, index: int) -> np.ndarray:
+        is_kept = index < len(self.cache)
+        return self.cache[index] if is_kept else read_square(self.photos[index], self.side)[0]
+
     def __getitem__(self, indices: list[int]) -> Tensor:
         """A `(B, 3, side, side)` batch of `uint8`."""
-        if len(self.cache):
-            squares = self.cache[indices]
-        else:
-            squares = np.stack([read_square(self.photos[i], self.side)[0] for i in indices])
+        squares = np.stack([self._square(index) for index in indices])
         return torch.from_numpy(squares).permute(0, 3, 1, 2)
 
 

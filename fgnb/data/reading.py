@@ -16,7 +16,7 @@ __all__ = [
     "photo_size",
 ]
 
-# %% ../../nbs/data/reading.ipynb #b7e15c1e
+# %% ../../nbs/data/reading.ipynb #78e157e8
 import base64
 import os
 from collections import deque
@@ -37,13 +37,15 @@ Result = TypeVar("Result")
 THREADS = min(os.cpu_count() or 1, 16)
 
 
-def prefetch(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def prefetch(
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int = THREADS
+) -> Iterator[Result]:
     """Like `map`, with threads that stay a few items ahead and no more."""
-    with ThreadPoolExecutor(THREADS) as pool:
+    with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[Result]] = deque()
         for item in items:
             pending.append(pool.submit(work, item))
-            if len(pending) > THREADS:
+            if len(pending) > threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -13,10 +13,10 @@ __all__ = [
     "Replayed",
 ]
 
-# %% ../../nbs/engine/acceleration.ipynb #aecdad9b
+# %% ../../nbs/engine/acceleration.ipynb #46db1a10
 import platform
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +25,9 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from ..data.reading import Item, Result, prefetch
 from .recipe import Runtime
+from .team import Team
 from ..errors import UserError
 
 # Compiling is taken to cost 100 s and to save 12 ms a step, as for NTS-Net's `paper` on an H100.
@@ -33,22 +35,27 @@ STEPS_THAT_REPAY_COMPILING = 8000
 
 
 def choose_device(name: str) -> torch.device:
-    """The device of that name; for `auto`, a GPU if there is one."""
+    """The device of that name. For `auto`, an NVIDIA GPU if there is one, or else Apple's."""
+    team, apple = Team.launched(), torch.backends.mps.is_available()
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise UserError(f"There is no device '{name}' on this machine.")
+        name = "cuda" if torch.cuda.is_available() else "mps" if apple and team.size == 1 else "cpu"
+    if team.local_size > 1 and name not in ("cpu", "cuda"):
+        raise UserError(f"Several processes cannot share '{name}'. Leave `device` to fgnb.")
+    device = torch.device(f"cuda:{team.local_rank}" if name == "cuda" and team.size > 1 else name)
+    if (device.index or 0) >= {"cpu": 1, "mps": apple, "cuda": torch.cuda.device_count()}[
+        device.type
+    ]:
+        raise UserError(f"There is no device '{device}' on this machine.")
     return device
 
 
 def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-# %% ../../nbs/engine/acceleration.ipynb #e0a644df
+# %% ../../nbs/engine/acceleration.ipynb #db19a42e
 @dataclass(frozen=True)
 class Acceleration:
     """How to run a model. With only a device given, every measure is off: this is `plain`."""
@@ -57,6 +64,7 @@ class Acceleration:
     bfloat16: bool = False
     tuned: bool = False  # channels-last, a fused optimiser; on a GPU, autotuning and a graph
     compiled: bool = False
+    team: Team = Team()
 
     @classmethod
     def choose(cls, runtime: Runtime, steps: int = 0) -> Self:
@@ -65,11 +73,12 @@ class Acceleration:
         bfloat16 = {"auto": has_bfloat16(device), "bfloat16": True, "float32": False}
         repays = device.type == "cuda" and steps >= STEPS_THAT_REPAY_COMPILING
         compiled = repays if runtime.compile == "auto" else runtime.compile
-        return cls(device, bfloat16[runtime.precision], True, compiled)
+        team, tuned = Team.launched(), device.type != "mps"
+        return cls(device, bfloat16[runtime.precision], tuned, compiled and team.size == 1, team)
 
     @property
     def graphed(self) -> bool:
-        return self.tuned and self.device.type == "cuda"
+        return self.tuned and self.device.type == "cuda" and self.team.size == 1
 
     @property
     def layout(self) -> torch.memory_format:
@@ -89,8 +98,30 @@ class Acceleration:
         """Ready a host tensor for a copy to the device that nobody waits for."""
         return batch.pin_memory() if self.device.type == "cuda" else batch
 
+    def fetch(self, staged: Tensor) -> Tensor:
+        return staged.to(self.device, non_blocking=self.device.type == "cuda")
+
+    def in_lanes(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """Like `map`. On a CPU, several items run side by side, each on its share of the cores."""
+        threads = torch.get_num_threads()
+        if self.device.type != "cpu" or not self.tuned or threads == 1:
+            yield from map(work, items)
+            return
+        lanes = min(max(threads // 4, 2), 8)
+
+        def in_lane(item: Item) -> Result:
+            if torch.get_num_threads() != threads // lanes:
+                torch.set_num_threads(threads // lanes)  # for this thread, and for later ones
+            return work(item)
+
+        try:
+            yield from prefetch(in_lane, items, lanes)
+        finally:
+            torch.set_num_threads(threads)
+
     def __str__(self) -> str:
         measures = {"channels-last": self.tuned, "compiled": self.compiled}
+        measures[f"{self.team.size} processes"] = self.team.size > 1
         used = [name for name, on in measures.items() if on]
         return ", ".join(["bfloat16" if self.bfloat16 else "float32", *used])
 
@@ -109,6 +140,8 @@ def enough_memory(advice: str) -> Iterator[None]:
 def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
+    if device.type == "mps":
+        return "Apple GPU (MPS)"
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.+)", info.read_text() if info.exists() else "")
     return f"{model[1] if model else platform.machine()} CPU, {torch.get_num_threads()} threads"

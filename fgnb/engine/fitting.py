@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ["STATE", "Plan", "build", "training_photos", "fit"]
 
-# %% ../../nbs/engine/fitting.ipynb #ef9b950f
+# %% ../../nbs/engine/fitting.ipynb #27aa9f7b
 import gc
 import json
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -23,10 +23,11 @@ from ..data.loading import PhotoStore
 from ..data.records import Records
 from .acceleration import Acceleration, describe_device, enough_memory
 from .detecting import THRESHOLD, predictor_for
-from .evaluation import choose_rule, score
+from .evaluation import choose_rule, headline, score
 from .examples import save_examples
 from .label_sets import UNCHOSEN
 from .method import Batch, Method
+from .parallel import from_leader
 from .prediction import Predictor
 from .provenance import commit, versions
 from .recipe import Recipe, Runtime, shown
@@ -75,6 +76,13 @@ class Plan:
             else records.validation() or records.part("val")
         )
 
+    @property
+    def threshold(self) -> float | None:
+        """For naming labels or boxes, until validation photos choose another."""
+        if not self.records.multilabel:
+            return None
+        return THRESHOLD if self.records.boxed else UNCHOSEN[self.recipe.output]
+
     @cached_property
     def acceleration(self) -> Acceleration:
         chosen = Acceleration.choose(self.runtime, self.recipe.epochs * self.steps_per_epoch)
@@ -93,7 +101,6 @@ class Plan:
             boxed=records.boxed,
             held_out=list(records.held_out),
         )
-        threshold = THRESHOLD if records.boxed else UNCHOSEN[recipe.output]
         return RunRecord(
             paper=self.method.name,
             recipe_name=self.recipe_name,
@@ -106,14 +113,14 @@ class Plan:
             versions=versions(),
             device=describe_device(self.acceleration.device),
             acceleration=str(self.acceleration),
-            threshold=threshold if records.multilabel else None,
+            threshold=self.threshold,
         )
 
     def existing_run(self) -> Run | None:
         return existing_run(self.folder, self.record, type(self.recipe)().model_dump())
 
     def predictor(self, method: Method) -> Predictor:
-        return predictor_for(method, self.records.classes, self.acceleration, self.record.threshold)
+        return predictor_for(method, self.records.classes, self.acceleration, self.threshold)
 
     def __str__(self) -> str:
         record, paper = self.record, self.method.recipe_for("paper", self.records.benchmark)
@@ -129,7 +136,7 @@ class Plan:
         return "\n".join(lines)
 
 
-# %% ../../nbs/engine/fitting.ipynb #6ae5fb6a
+# %% ../../nbs/engine/fitting.ipynb #90cf6a45
 def build(plan: Plan) -> Method:
     """The untrained model, tried on one blank image."""
     recipe = plan.recipe
@@ -156,11 +163,12 @@ def training_photos(plan: Plan) -> tuple[PhotoStore, torch.Tensor]:
     ]
     if budget is None:
         budget = 8 if plan.acceleration.device.type == "cuda" else 1.5
+    budget /= plan.acceleration.team.local_size
     photos = PhotoStore(training.photos, plan.recipe.view.stored, budget, others)
     return photos, torch.tensor(training.targets(plan.records.classes))
 
 
-# %% ../../nbs/engine/fitting.ipynb #4516796c
+# %% ../../nbs/engine/fitting.ipynb #17ab87c2
 def _save_state(run: Run, step: Step, history: list[dict[str, float]]) -> None:
     run.save_tensors(
         "state", step.method.weights() | optimiser_state(step), history=json.dumps(history)
@@ -185,7 +193,9 @@ def _train(
 ) -> list[dict[str, float]]:
     method.start_from(labels)
     step = Step(method, plan.acceleration)
-    history = _restore_state(run, step)
+    history = step.team.led(partial(_restore_state, run, step))
+    from_leader(step.team, method.weights, method.load_weights)
+    from_leader(step.team, partial(optimiser_state, step), partial(restore_optimiser, step))
     epochs, steps, validation = plan.recipe.epochs, plan.steps_per_epoch, plan.watched
     key = f"val_{run.measure}"
     with progress(plan.title, epochs * steps, "step", len(history) * steps) as bar:
@@ -197,15 +207,17 @@ def _train(
             losses = train_epoch(step, photos, labels, epoch, bar.update)
             history.append({"epoch": epoch, "seconds": time.perf_counter() - start, **losses})
             if validation.present:
-                history[-1][key] = score(plan.predictor(method), validation, "")[0][run.measure]
+                history[-1][key] = step.team.led(
+                    lambda: headline(plan.predictor(method), validation)
+                )
             latest = {name: history[-1][name] for name in ("loss", key) if name in history[-1]}
             bar.set_postfix(latest, refresh=False)
-            _save_state(run, step, history)
+            step.team.led(partial(_save_state, run, step, history))
     run.record.acceleration = str(step.acceleration)  # compiling may have failed
     return history
 
 
-# %% ../../nbs/engine/fitting.ipynb #523c58ac
+# %% ../../nbs/engine/fitting.ipynb #28b21315
 def _less_memory(recipe: Recipe) -> str:
     smaller = f"a smaller image_size than {recipe.image_size}"
     if 4 * recipe.accumulate > recipe.batch_size:
@@ -218,19 +230,21 @@ def _less_memory(recipe: Recipe) -> str:
 
 @contextmanager
 def _claimed(plan: Plan) -> Iterator[Run]:
-    run = Run(plan.folder, plan.record.model_copy())
-    try:
-        run.save_record()
-        columns = ["path", *plan.records.label_columns, "split", "digest"]
-        run.save_table("photos", plan.records.table[columns])
-        yield run
-    except (UserError, KeyboardInterrupt):
-        if (run.folder / STATE).exists():
-            say(f"The last whole epoch is kept in {run.folder}. The same command resumes from it.")
-        elif not (run.folder / "history.csv").exists():
-            for name in ("photos.json", "run.json"):
-                (run.folder / name).unlink(missing_ok=True)
-        raise
+    with writing(plan.folder):
+        run = _finished(plan) or Run(plan.folder, plan.record.model_copy())
+        try:
+            if not run.metrics:  # or another process has finished it meanwhile
+                run.save_record()
+                columns = ["path", *plan.records.label_columns, "split", "digest"]
+                run.save_table("photos", plan.records.table[columns])
+            yield run
+        except (UserError, KeyboardInterrupt):
+            if (run.folder / STATE).exists():
+                say(f"The last whole epoch is kept in {run.folder}. The same command resumes it.")
+            elif not (run.folder / "history.csv").exists():
+                for name in ("photos.json", "run.json"):
+                    (run.folder / name).unlink(missing_ok=True)
+            raise
 
 
 def _finished(plan: Plan) -> Run | None:
@@ -243,7 +257,7 @@ def _finished(plan: Plan) -> Run | None:
     return run
 
 
-def _finish(plan: Plan, run: Run, method: Method, history: list[dict[str, float]]) -> None:
+def _finish(plan: Plan, run: Run, method: Method, history: list[dict[str, float]]) -> Run:
     run.save_history(history)
     run.save_tensors("model", method.weights())
     predictor = plan.predictor(method)
@@ -254,25 +268,32 @@ def _finish(plan: Plan, run: Run, method: Method, history: list[dict[str, float]
     run.record.seconds = round(sum(epoch["seconds"] for epoch in history), 1)
     run.save_table("predictions", predictions)
     run.save_record()
+    (run.folder / STATE).unlink()
+    return run
 
 
-# %% ../../nbs/engine/fitting.ipynb #3e339ef5
+# %% ../../nbs/engine/fitting.ipynb #bbfc34d3
 def fit(plan: Plan) -> Run:
     """Carry out a plan: afresh, from its last epoch, or not at all if it is finished."""
     say(str(plan))
-    if run := _finished(plan):
+    team, batch = (
+        plan.acceleration.team,
+        min(plan.recipe.batch_size, len(plan.records.part("train"))),
+    )
+    if batch < team.size:
+        raise UserError(f"A batch of {batch} photos cannot be shared among {team.size} processes.")
+    team.meet(plan.acceleration.device, (plan.record.recipe, plan.record.data.fingerprint))
+    if run := team.led(partial(_finished, plan)):
         return run
     say(f"Loading {plan.record.weights}" if plan.record.weights else "Starting from random weights")
     method = build(plan)
     photos, labels = training_photos(plan)
-    with writing(plan.folder):
-        if run := _finished(plan):  # another process may have come meanwhile
+    with ExitStack() as stack:
+        run = team.led(lambda: stack.enter_context(_claimed(plan)))
+        if run.metrics:
             return run
-        with _claimed(plan) as run:
-            with enough_memory(_less_memory(plan.recipe)):
-                history = _train(plan, run, method, photos, labels)
-            del photos
-            gc.collect()  # the step refers to itself, and holds the optimiser and a graph's memory
-            _finish(plan, run, method, history)
-        (run.folder / STATE).unlink()
-    return run
+        with enough_memory(_less_memory(plan.recipe)):
+            history = _train(plan, run, method, photos, labels)
+        del photos
+        gc.collect()  # the step refers to itself, and holds the optimiser and a graph's memory
+        return team.led(partial(_finish, plan, run, method, history))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["Settings", "shown", "Runtime", "Recipe", "runtime_from"]
 
-# %% ../../nbs/engine/recipe.ipynb #6748df02
+# %% ../../nbs/engine/recipe.ipynb #3810e9f2
 import math
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -42,7 +42,7 @@ def shown(value: object) -> str:
 
 
 class Runtime(Settings):
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     compile: bool | Literal["auto"] = "auto"
     cache_gib: float | None = Field(None, ge=0)  # by default 1.5 on a CPU and 8 beside a GPU

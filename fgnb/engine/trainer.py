@@ -14,10 +14,10 @@ __all__ = [
     "restore_optimiser",
 ]
 
-# %% ../../nbs/engine/trainer.ipynb #b0539c7f
+# %% ../../nbs/engine/trainer.ipynb #2750002d
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -29,6 +29,8 @@ from ..data.loading import PhotoStore, shuffled_batches
 from ..data.reading import prefetch
 from .acceleration import Acceleration, Replayed
 from .method import Batch, Detector, Method
+from .parallel import from_leader, team_losses
+from .team import Team
 from ..errors import UserError
 from ..progress import say
 
@@ -54,29 +56,41 @@ def make_optimiser(method: Method, acceleration: Acceleration) -> torch.optim.Op
     return torch.optim.AdamW(groups, betas=betas, capturable=acceleration.graphed, fused=fused)
 
 
-# %% ../../nbs/engine/trainer.ipynb #0c8cc9cf
+# %% ../../nbs/engine/trainer.ipynb #8111f8c2
 class Step:
-    """Trains `method` on one batch at each call, and gives its loss terms in `names`' order."""
+    """Trains `method` on one batch at each call, and gives its loss terms in `names`' order.
+
+    In a team each process gives its share of the batch, and gets its share of the terms.
+    """
 
     def __init__(self, method: Method, acceleration: Acceleration) -> None:
-        self.method, self.acceleration = method, acceleration
+        self.method, self.acceleration, self.team = method, acceleration, acceleration.team
         acceleration.place(method)
         self.optimiser = make_optimiser(method, acceleration)
         self.rates = [float(group["lr"]) for group in self.optimiser.param_groups]
         self.names: list[str] = []
         self.losses: Callable[[Batch], dict[str, Tensor]] = method.losses
-        if acceleration.compiled:
+        if self.team.size > 1:
+            self.losses = team_losses(method, self.team)
+        elif acceleration.compiled:
             self.losses = torch.compile(method.losses, fullgraph=True, dynamic=False)
         replays = acceleration.graphed and method.fixed_shapes
         self.run = Replayed(self._update) if replays else self._update
 
     def _update(self, images: Tensor, labels: Tensor) -> Tensor:
-        count, totals = max(min(self.method.recipe.accumulate, len(images) // 2), 1), []
-        for piece in map(Batch, images.tensor_split(count), labels.tensor_split(count)):
-            with self.acceleration.autocast():
-                terms = self.losses(piece)
-            values = torch.stack(list(terms.values())) * (len(piece.images) / len(images))
-            values.sum().backward()
+        whole, size, totals = len(images), self.team.size, []
+        if size > 1:
+            whole = int(self.team.total(labels.new_tensor(whole, dtype=torch.long)))
+        count = max(min(self.method.recipe.accumulate, whole // max(size, 2)), 1)
+        pieces = map(Batch, images.tensor_split(count), labels.tensor_split(count))
+        for number, piece in enumerate(pieces, 1):
+            with (
+                getattr(self.losses, "no_sync", nullcontext)() if number < count else nullcontext()
+            ):
+                with self.acceleration.autocast():
+                    terms = self.losses(piece)
+                values = torch.stack(list(terms.values())) * (len(piece.images) / whole)
+                (size * values.sum()).backward()  # DDP takes the mean over processes
             totals.append(values.detach())
         self.names = list(terms)
         self.optimiser.step()
@@ -96,25 +110,31 @@ class Step:
             return self.run(images, batch.labels)
 
 
-# %% ../../nbs/engine/trainer.ipynb #d29cba67
+# %% ../../nbs/engine/trainer.ipynb #ca0c35e1
 @contextmanager
 def seeded(device: torch.device, *key: int) -> Iterator[None]:
     """Within this block, torch's random numbers depend on `key` alone."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    on_cpu = device.type == "cpu"
+    with torch.random.fork_rng(
+        [] if on_cpu else [device], device_type="cuda" if on_cpu else device.type
+    ):
         torch.manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
         yield
 
 
-# %% ../../nbs/engine/trainer.ipynb #5fde7993
-def epoch_batches(step: Step, photos: PhotoStore, labels: Tensor) -> Iterator[Batch]:
-    """Every photo, shuffled and augmented by torch's random numbers, on the device."""
+# %% ../../nbs/engine/trainer.ipynb #0ca0448d
+def epoch_batches(step: Step, photos: PhotoStore, labels: Tensor, team: Team) -> Iterator[Batch]:
+    """Our share of every photo, shuffled and augmented by torch's random numbers, on the device."""
     recipe, acceleration = step.method.recipe, step.acceleration
+    batches = shuffled_batches(len(labels), recipe.batch_size)
+    if team.rank:  # all shuffle alike, but each draws windows and dropout of its own
+        torch.manual_seed(torch.initial_seed() + team.rank)
 
     def gather(indices: list[int]) -> list[Tensor]:
-        return [acceleration.stage(source[indices]) for source in (photos, labels)]
+        return [acceleration.stage(source[team.share(indices)]) for source in (photos, labels)]
 
-    for staged in prefetch(gather, shuffled_batches(len(labels), recipe.batch_size)):
-        squares, targets = (tensor.to(acceleration.device, non_blocking=True) for tensor in staged)
+    for staged in prefetch(gather, batches):
+        squares, targets = map(acceleration.fetch, staged)
         windows = random_windows(squares, recipe.view, recipe.zoom, recipe.padding)
         images = cut_windows(squares, windows, recipe.view)
         if isinstance(step.method, Detector):
@@ -131,10 +151,11 @@ def settle(step: Step, photos: PhotoStore, labels: Tensor, epoch: int) -> None:
         torch.no_grad(),
         acceleration.autocast(),
     ):
-        method.settle(epoch_batches(step, photos, labels))
+        step.team.led(lambda: method.settle(epoch_batches(step, photos, labels, Team())))
+    from_leader(step.team, method.weights, method.load_weights)
 
 
-# %% ../../nbs/engine/trainer.ipynb #3763e789
+# %% ../../nbs/engine/trainer.ipynb #a3f10619
 def train_epoch(
     step: Step, photos: PhotoStore, labels: Tensor, epoch: int, tick: Callable[[], object]
 ) -> dict[str, float]:
@@ -144,10 +165,11 @@ def train_epoch(
     autotuned = torch.backends.cudnn.flags(enabled=True, benchmark=step.acceleration.tuned)
     with seeded(device, recipe.seed, epoch), autotuned:
         totals = torch.zeros((), device=device)
-        for index, batch in enumerate(epoch_batches(step, photos, labels), (epoch - 1) * steps):
+        batches = epoch_batches(step, photos, labels, step.team)
+        for index, batch in enumerate(batches, (epoch - 1) * steps):
             totals = totals + step(batch, recipe.lr_factor(index, recipe.epochs * steps))
             tick()
-    means = dict(zip(step.names, (totals / steps).tolist(), strict=True))
+    means = dict(zip(step.names, (step.team.total(totals) / steps).tolist(), strict=True))
     sound = torch.stack([tensor.isfinite().all() for tensor in step.method.weights().values()])
     if not (math.isfinite(sum(means.values())) and sound.all()):
         kept = f" The state after epoch {epoch - 1} is kept." if epoch > 1 else ""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["Regions", "stand_ins", "describe"]
 
-# %% ../../nbs/few_shot/regions.ipynb #99870597
+# %% ../../nbs/few_shot/regions.ipynb #b1d61362
 from collections.abc import Sequence
 from tempfile import TemporaryFile
 from typing import NamedTuple, Self
@@ -18,7 +18,7 @@ from torchvision.ops import box_iou
 from ..data.episodes import Place
 from ..data.reading import unless_failed
 from ..data.records import Records
-from ..engine.prediction import Predictor
+from ..engine.prediction import Outcome, Predictor
 from ..ideas.rcnn import match
 from ..papers.repmet_detector import RepMetDetector
 
@@ -57,7 +57,7 @@ class Regions(NamedTuple):
         return self._replace(features=embedded(self.features), examples=embedded(self.examples))
 
 
-# %% ../../nbs/few_shot/regions.ipynb #e5ba7c58
+# %% ../../nbs/few_shot/regions.ipynb #5ffd4923
 def stand_ins(proposals: Tensor, features: Tensor, truth: Tensor, own_features: Tensor) -> Tensor:
     """For each of `(B, M, 4)` true boxes, the features of its best proposal, or else its own."""
     overlap, best = box_iou(truth, proposals).nan_to_num().max(dim=2)
@@ -82,18 +82,20 @@ def describe(predictor: Predictor, records: Records, description: str = "Describ
     if not records.boxed:  # the photo is its one object
         objects = torch.tensor([[[0.0, 0, 1, 1, label, 0]] for label in objects.tolist()])
     objects[..., :4] *= predictor.view.side
-    stores: list[Tensor] = []
-    for number, (images, outcomes) in enumerate(predictor.batches(records.photos, description)):
-        sizes = unless_failed([size for _, size in outcomes])
-        photos = slice(number * len(images), number * len(images) + len(sizes))
+
+    def look(number: int, images: Tensor, outcomes: list[Outcome]) -> tuple[slice, list[Tensor]]:
+        count = len(unless_failed([size for _, size in outcomes]))
+        photos = slice(number * len(images), number * len(images) + count)
         truth = images.new_zeros(len(images), objects.shape[1], 4)
-        truth[: len(sizes)] = objects[photos, :, :4]
-        with predictor.acceleration.autocast():
-            found = _describe_batch(predictor.method, images, truth)
+        truth[:count] = objects[photos, :, :4]
+        return photos, [each[:count] for each in _describe_batch(predictor.method, images, truth)]
+
+    stores: list[Tensor] = []
+    for photos, found in predictor.each_batch(look, records.photos, description):
         stores = stores or [
             *(_mapped(len(records), *each.shape[1:]) for each in found[:2]),
             *(torch.zeros(len(records), *each.shape[1:], dtype=each.dtype) for each in found[2:]),
         ]
         for store, values in zip(stores, found, strict=True):
-            store[photos] = values[: len(sizes)]
+            store[photos] = values
     return Regions._make([*stores, objects, records.classes])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["likeness", "match_scores", "reorder", "Aligner"]
 
-# %% ../../nbs/ideas/alignment.ipynb #33da2e2f
+# %% ../../nbs/ideas/alignment.ipynb #2dc12793
 from itertools import permutations
 
 import torch
@@ -27,10 +27,10 @@ def match_scores(parts: Tensor, centres: Tensor, orders: Tensor) -> Tensor:
 
 def reorder(parts: Tensor, order: Tensor) -> Tensor:
     """`(B, N, ...)` parts, with part `order[b, i]` in slot `i`."""
-    return parts[torch.arange(len(parts), device=parts.device)[:, None], order]
+    return parts[torch.arange(parts.shape[0], device=parts.device)[:, None], order]
 
 
-# %% ../../nbs/ideas/alignment.ipynb #cd755253
+# %% ../../nbs/ideas/alignment.ipynb #c17b6529
 class Aligner(nn.Module):
     """Orders `num_parts` vectors of `width` features like its centres, which learn in training."""
 
@@ -44,13 +44,14 @@ class Aligner(nn.Module):
         self.register_buffer("orders", orders, persistent=False)
         self.register_buffer("centres", torch.zeros(num_parts, width))
         self.register_buffer("seen", torch.tensor(0))
+        self.whole_batch = nn.Identity()  # where several processes put their shares together
 
     def forward(self, parts: Tensor) -> Tensor:
         """For `(B, N, width)` parts, the `(B, N)` index of the part that belongs in each slot."""
         parts = parts.detach().float()
         order = self.orders[match_scores(parts, self.centres, self.orders).argmax(dim=1)]
         if self.training:
-            past, total = 0.9 * self.seen, reorder(parts, order).sum(dim=0)
-            self.centres.copy_((past * self.centres + total) / (past + len(parts)))
-            self.seen.add_(len(parts))
+            past, aligned = 0.9 * self.seen, self.whole_batch(reorder(parts, order))
+            self.centres.copy_((past * self.centres + aligned.sum(dim=0)) / (past + len(aligned)))
+            self.seen.add_(len(aligned))
         return order

@@ -47,7 +47,7 @@ def _create(name: str, pretrained: bool, stages: tuple[int, ...]) -> nn.Module:
         hub.disabled = was_disabled
 
 
-# %% ../../nbs/ideas/backbones.ipynb #ff57e982
+# %% ../../nbs/ideas/backbones.ipynb #cee484d8
 def _layers_up_to(net: nn.Module, stride: int) -> list[nn.Module]:
     """The modules of a timm network that lie within or before its stages of up to `stride`."""
     stages = [stage["module"] for stage in net.feature_info.info if stage["reduction"] <= stride]  # type: ignore
@@ -99,7 +99,8 @@ class Backbone(nn.Module):
 
     def normalise(self, images: Tensor) -> Tensor:
         """`(B, 3, H, W)` pixels in [0, 1], as the weights expect them."""
-        return (images - self.mean).div_(self.std)
+        blank = torch.zeros_like(images[:1])  # in their layout, which makes the loops below long
+        return (images - (blank + self.mean)).div_(blank + self.std)
 
     def maps(self, normalised: Tensor) -> list[Tensor]:
         """A feature map for each stage, shallow first."""

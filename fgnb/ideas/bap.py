@@ -25,7 +25,7 @@ def bap(features: Tensor, attention_maps: Tensor) -> Tensor:
     return F.normalize(pooled.sign() * (pooled.abs() + 1e-12).sqrt(), dim=1)
 
 
-# %% ../../nbs/ideas/bap.ipynb #d92d8f34
+# %% ../../nbs/ideas/bap.ipynb #a2313358
 class ClassCentres(nn.Module):
     """The loss that pulls unit vectors to their classes' centres, which move in training."""
 
@@ -34,10 +34,13 @@ class ClassCentres(nn.Module):
     def __init__(self, num_classes: int, width: int, rate: float = 0.05) -> None:
         super().__init__()
         self.rate = rate
+        self.whole_batch = nn.Identity()  # where several processes put their shares together
         self.register_buffer("centres", torch.zeros(num_classes, width))
 
     def forward(self, vectors: Tensor, labels: Tensor) -> Tensor:
         offsets = vectors - F.normalize(self.centres[labels], dim=1)
         if self.training:
-            self.centres.index_add_(0, labels, self.rate * offsets.detach())
+            self.centres.index_add_(
+                0, self.whole_batch(labels), self.rate * self.whole_batch(offsets.detach())
+            )
         return offsets.square().sum(dim=1).mean()

@@ -16,12 +16,11 @@ __all__ = [
     "new_representatives",
 ]
 
-# %% ../../nbs/ideas/mixture.ipynb #3fc600b3
+# %% ../../nbs/ideas/mixture.ipynb #fb9d4e1e
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from sklearn.cluster import KMeans
 from torch import Tensor, nn
 
 FAR = 1e4  # the squared distance to a spare slot. Infinity would make gradients NaN.
@@ -60,7 +59,7 @@ def margin_loss(distances: Tensor, labels: Tensor, margin: float, squared: bool)
     return (gap + margin).relu() * (labels >= 0)
 
 
-# %% ../../nbs/ideas/mixture.ipynb #a2d7b4a7
+# %% ../../nbs/ideas/mixture.ipynb #40b74398
 def centres(embeddings: Tensor, count: int) -> Tensor:
     """The unit k-means centres of `(n, e)` embeddings: `count`, unless fewer are distinct."""
     units = F.normalize(embeddings.float())
@@ -68,6 +67,8 @@ def centres(embeddings: Tensor, count: int) -> Tensor:
         return F.normalize(units.mean(dim=0, keepdim=True))
     if len(distinct := units.unique(dim=0)) <= count:
         return distinct
+    from sklearn.cluster import KMeans  # a second to import, and not needed to predict
+
     found = KMeans(count, random_state=0).fit(units.cpu().numpy()).cluster_centers_
     return F.normalize(units.new_tensor(found))
 

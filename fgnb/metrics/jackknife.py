@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ["GROUPS", "reach", "with_interval", "mean_estimates"]
 
-# %% ../../nbs/metrics/jackknife.ipynb #ef88febb
+# %% ../../nbs/metrics/jackknife.ipynb #a69f6b83
 import numpy as np
-from scipy.stats import t
+import scipy  # its parts are imported when they are first used
 
 GROUPS = 20
 
@@ -17,7 +17,7 @@ def reach(estimates: np.ndarray) -> float:
     partial = estimates[1:][np.isfinite(estimates[1:])]
     if (freedom := len(partial) - 1) < 1:
         return 100.0
-    return float(t.ppf(0.975, freedom) * np.sqrt(freedom * partial.var()))
+    return float(scipy.special.stdtrit(freedom, 0.975) * np.sqrt(freedom * partial.var()))
 
 
 def with_interval(key: str, estimates: np.ndarray) -> dict[str, float]:

@@ -14,8 +14,9 @@ __all__ = [
     "label_set_scores",
 ]
 
-# %% ../../nbs/metrics/multilabel.ipynb #e47f8aa5
+# %% ../../nbs/metrics/multilabel.ipynb #e5bd76c0
 import numpy as np
+import scipy
 
 RESAMPLES = 200
 
@@ -31,7 +32,7 @@ def precision_recall(
     return hits / passed.clip(min=1), hits / hits[:, -1:].clip(min=1)
 
 
-# %% ../../nbs/metrics/multilabel.ipynb #cdcc816e
+# %% ../../nbs/metrics/multilabel.ipynb #aae9c2e5
 def areas_under(precision: np.ndarray, recall: np.ndarray) -> np.ndarray:
     """`(3, R)`: the three areas under each of `(R, N)` curves, whose recall rises to 1."""
     envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
@@ -41,15 +42,27 @@ def areas_under(precision: np.ndarray, recall: np.ndarray) -> np.ndarray:
     return np.stack([eleven, (gains * envelope).sum(axis=1), (gains * precision).sum(axis=1)])
 
 
+def _merged(scores: np.ndarray, targets: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, ...]:
+    """A shorter ranking with the same areas, since they only change at a positive.
+
+    Each positive's score has two entries: the negatives since the last one, and its positives.
+    """
+    levels = np.unique(scores[targets == 1])
+    entries = 2 * (np.searchsorted(levels, scores, side="right") - 1) + targets
+    (photos,) = np.nonzero((targets >= 0) & (scores >= levels[0]))
+    shape = 2 * len(levels), len(scores)
+    joins = scipy.sparse.csr_array((np.ones(len(photos)), (entries[photos], photos)), shape)
+    return levels.repeat(2), np.tile([0, 1], len(levels)), (joins @ counts.T).T
+
+
 def average_precisions(
     scores: np.ndarray, targets: np.ndarray, counts: np.ndarray | None = None
 ) -> np.ndarray:
     """`(3, R, C)`, in per cent: 11-point, all-point and uninterpolated, for `(R, N)` counts."""
-    counts = np.ones((1, len(scores))) if counts is None else counts
+    counts = np.ones((1, len(scores))) if counts is None else counts.astype(float, order="F")
     areas = np.full((3, len(counts), scores.shape[1]), np.nan)
     for c in np.flatnonzero((targets == 1).any(axis=0)):
-        known = targets[:, c] >= 0
-        precision, recall = precision_recall(scores[known, c], targets[known, c], counts[:, known])
+        precision, recall = precision_recall(*_merged(scores[:, c], targets[:, c], counts))
         areas[..., c] = np.where(recall[:, -1] > 0, areas_under(precision, recall), np.nan)
     return 100 * areas
 

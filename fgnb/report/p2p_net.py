@@ -43,13 +43,15 @@ def aligned_parts(predictions: pd.DataFrame, root: Path) -> Figure:
     return figure
 
 
-# %% ../../nbs/report/p2p_net.ipynb #18eaf36a
+# %% ../../nbs/report/p2p_net.ipynb #3a8c746d
 def class_maps(predictor: Predictor, images: Tensor, labels: Sequence[str]) -> Tensor:
     """The `(B, h, w)` Grad-CAM of a model that makes one pass over the whole photo first."""
     maps: list[Tensor] = []
     backbone = predictor.method.get_submodule("backbone")
     assert isinstance(backbone, Backbone)
-    hook = backbone.channels_first.register_forward_hook(lambda _, __, out: maps.append(out))
+    hook = backbone.channels_first.register_forward_hook(
+        lambda _, __, out: maps.append(out.requires_grad_())
+    )
     with hook, predictor.acceleration.autocast():
         logits = predictor.method(images).logits
     last = maps[len(backbone.stage_channels) - 1]
@@ -70,15 +72,15 @@ def grad_cams(predictors: Mapping[str, Predictor], rows: pd.DataFrame, root: Pat
     return figure
 
 
-# %% ../../nbs/report/p2p_net.ipynb #7fbf6334
+# %% ../../nbs/report/p2p_net.ipynb #09e2b0be
 def image_vectors(predictor: Predictor, files: Sequence[Path]) -> np.ndarray:
     """The vectors of P2P-Net's image branch, all stages side by side."""
-    assert isinstance(predictor.method, P2PNet)
-    size = predictor.batch_size
-    with torch.no_grad(), predictor.acceleration.autocast():
-        batches = (predictor.images(files[i : i + size]) for i in range(0, len(files), size))
-        vectors = [predictor.method.read(images).vectors.flatten(1) for images in batches]
-    return torch.cat(vectors).float().cpu().numpy()
+    assert isinstance(method := predictor.method, P2PNet)
+
+    def read(number: int, images: Tensor, outcomes: list) -> Tensor:
+        return method.read(images).vectors.flatten(1)[: len(outcomes)]
+
+    return torch.cat([*predictor.each_batch(read, files, "")]).float().cpu().numpy()
 
 
 def tsne(vectors: Mapping[str, np.ndarray], labels: Sequence[str]) -> Figure:
@@ -95,7 +97,7 @@ def tsne(vectors: Mapping[str, np.ndarray], labels: Sequence[str]) -> Figure:
     return figure
 
 
-# %% ../../nbs/report/p2p_net.ipynb #2e8e767e
+# %% ../../nbs/report/p2p_net.ipynb #f80da646
 def sections(
     predictors: Mapping[str, Predictor], predictions: pd.DataFrame, root: Path
 ) -> Iterator[Section]:
@@ -118,7 +120,7 @@ def sections(
         grad_cams(dict([baseline, ours]), shuffled.head(6), root),
     )
     ten = (
-        shuffled[shuffled["truth"].isin(shuffled["truth"].unique()[:10])].groupby("truth").head(30)
+        shuffled[shuffled["truth"].isin(shuffled["truth"].unique()[:10])].groupby("truth").head(15)
     )
     if len(ten) >= 4:
         files = [root / path for path in ten["path"]]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["modes_in_use", "modes", "embedding_map", "sections"]
 
-# %% ../../nbs/report/repmet.ipynb #5314d54c
+# %% ../../nbs/report/repmet.ipynb #9bb5bf5c
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -75,7 +75,7 @@ def sections(
             "win a tenth or more of its photos. Modes with the same photos lie close.",
             modes(examples[examples["label"].isin(names[:4])]),
         )
-    chosen = shuffled[shuffled["truth"].isin(names)].head(400)
+    chosen = shuffled[shuffled["truth"].isin(names)].head(200)
     rows = predictor([root / path for path in chosen["path"]], "", explain=True)
     trained = predictor.method.representatives()
     assert trained is not None
