@@ -13,12 +13,13 @@ __all__ = [
     "check",
     "download",
     "enrol",
+    "ablate",
     "few_shot",
     "bench",
     "main",
 ]
 
-# %% ../nbs/cli.ipynb #815387ef
+# %% ../nbs/cli.ipynb #301af741
 import gc
 import io
 import json
@@ -32,7 +33,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from .errors import UnreadablePhotos, UserError
+from .errors import UnreadablePhotos, UserError, unknown
 
 app = typer.Typer(
     help="Vision papers that learn where to look.",
@@ -48,6 +49,7 @@ _DATA_HELP = (
     f"benchmark's layout, or one of toy, toy-scenes, {_BENCHMARKS}."
 )
 _PAPER_HELP = "nts-net, p2p-net, ws-dan, rarl, repmet, repmet-detector or baseline."
+_ABLATED = ("nts-net", "p2p-net", "ws-dan", "rarl", "repmet")
 _Run = Annotated[Path, Argument(help="A run folder.")]
 _Recipe = Annotated[
     str | None, Option(help="paper, fast (the default on a GPU) or quick (the default on a CPU).")
@@ -241,7 +243,7 @@ def download(
     print(f"{len(records):,} photos of {len(records.classes)} classes are in {records.root}")
 
 
-# %% ../nbs/cli.ipynb #a89f93f1
+# %% ../nbs/cli.ipynb #833c5ea3
 @app.command()
 def enrol(
     run: _Run,
@@ -262,6 +264,30 @@ def enrol(
     model = load(run, device).enrol(support, out, only_new, fine_tune)
     print(f"{len(model.classes)} classes, saved in {model.run.folder}. Examples of the new ones:")
     _print_metrics(model.run.record.enrolments[-1].examples)
+
+
+@app.command()
+def ablate(
+    paper: Annotated[str, Argument(help=f"One of {', '.join(_ABLATED)}.")],
+    data: Annotated[str, Option(help=_DATA_HELP)] = "toy",
+    seeds: Annotated[int, Option(min=1, help="Runs of each variant.")] = 3,
+    variant_seeds: Annotated[
+        int | None, Option(min=1, help="Another number, for all but the method and its baseline.")
+    ] = None,
+    out: Annotated[Path | None, Option(help="Where the runs and the report go.")] = None,
+    recipe: _Recipe = None,
+    settings: _Settings = None,
+) -> None:
+    """Train a paper's variants, on every GPU, and say which of its claims hold."""
+    if paper not in _ABLATED:
+        raise unknown("paper", paper, _ABLATED)
+    from fgnb.notebooks import execute
+
+    choices = {"data": data, "recipe": recipe, "seeds": seeds, "variant_seeds": variant_seeds}
+    execute(
+        f"ablate_{paper.replace('-', '_')}",
+        choices | {"out": out and str(out), "settings": _parse(settings)},
+    )
 
 
 @app.command()

@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import json
 import os
@@ -17,6 +18,8 @@ from fgnb.data.scenes import scenes
 from fgnb.data.toy import toy
 from fgnb.engine.method import Batch, Detector
 from fgnb.papers.catalogue import METHODS
+
+gc.freeze()  # or every collection looks through all of torch
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")

@@ -140,7 +140,7 @@ def test_a_replayed_graph_follows_new_batches_and_the_schedule(paper, compiled):
             plain(batch, factor)[0].item(), 0.02
         )
         assert torch.equal(weight, before) == (factor == 0)
-    assert graphed.run.graph is not None
+    assert graphed.replayed.graph is not None
 
 
 def test_without_a_compiler_training_goes_on_and_says_so(monkeypatch, capsys):

@@ -272,7 +272,7 @@ def _finish(plan: Plan, run: Run, method: Method, history: list[dict[str, float]
     return run
 
 
-# %% ../../nbs/engine/fitting.ipynb #bbfc34d3
+# %% ../../nbs/engine/fitting.ipynb #0455572c
 def fit(plan: Plan) -> Run:
     """Carry out a plan: afresh, from its last epoch, or not at all if it is finished."""
     say(str(plan))
@@ -295,5 +295,6 @@ def fit(plan: Plan) -> Run:
         with enough_memory(_less_memory(plan.recipe)):
             history = _train(plan, run, method, photos, labels)
         del photos
-        gc.collect()  # the step refers to itself, and holds the optimiser and a graph's memory
+        if plan.acceleration.device.type == "cuda":
+            gc.collect()  # a replayed step refers to itself, and holds its graph's memory
         return team.led(partial(_finish, plan, run, method, history))

@@ -56,7 +56,7 @@ def make_optimiser(method: Method, acceleration: Acceleration) -> torch.optim.Op
     return torch.optim.AdamW(groups, betas=betas, capturable=acceleration.graphed, fused=fused)
 
 
-# %% ../../nbs/engine/trainer.ipynb #8111f8c2
+# %% ../../nbs/engine/trainer.ipynb #e847c70b
 class Step:
     """Trains `method` on one batch at each call, and gives its loss terms in `names`' order.
 
@@ -75,7 +75,7 @@ class Step:
         elif acceleration.compiled:
             self.losses = torch.compile(method.losses, fullgraph=True, dynamic=False)
         replays = acceleration.graphed and method.fixed_shapes
-        self.run = Replayed(self._update) if replays else self._update
+        self.replayed = Replayed(self._update) if replays else None
 
     def _update(self, images: Tensor, labels: Tensor) -> Tensor:
         whole, size, totals = len(images), self.team.size, []
@@ -102,12 +102,12 @@ class Step:
             group["lr"].fill_(rate * lr_factor)
         images = batch.images.contiguous(memory_format=self.acceleration.layout)
         try:
-            return self.run(images, batch.labels)
+            return (self.replayed or self._update)(images, batch.labels)
         except torch._dynamo.exc.BackendCompilerFailed as error:
             say(f"Cannot compile here, so going on uncompiled: {str(error).splitlines()[0]}")
             self.losses = self.method.losses
             self.acceleration = replace(self.acceleration, compiled=False)
-            return self.run(images, batch.labels)
+            return (self.replayed or self._update)(images, batch.labels)
 
 
 # %% ../../nbs/engine/trainer.ipynb #ca0c35e1

@@ -5,15 +5,18 @@
 # %% auto #0
 __all__ = [
     "map_probabilities",
+    "draw_part",
     "draw_map",
     "enlarge",
     "select",
     "enclose",
     "crop_regions",
     "drop_masks",
+    "drop_feature",
+    "total_variation",
 ]
 
-# %% ../../nbs/ideas/attention_augmentation.ipynb #0e2c961a
+# %% ../../nbs/ideas/attention_augmentation.ipynb #1fa7967c
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -25,10 +28,15 @@ def map_probabilities(attention_maps: Tensor) -> Tensor:
     return weights / weights.sum(dim=1, keepdim=True)
 
 
+def draw_part(attention_maps: Tensor) -> Tensor:
+    """The number of one map for each photo."""
+    chances = map_probabilities(attention_maps.detach())
+    return (-torch.rand_like(chances).log() / chances).argmin(dim=1)
+
+
 def draw_map(attention_maps: Tensor) -> Tensor:
     """One `(B, h, w)` map for each photo."""
-    chances = map_probabilities(attention_maps.detach())
-    winners = (-torch.rand_like(chances).log() / chances).argmin(dim=1)
+    winners = draw_part(attention_maps)
     return attention_maps.detach()[torch.arange(len(winners), device=winners.device), winners]
 
 
@@ -84,3 +92,17 @@ def drop_masks(
     offsets = torch.arange(side, device=masks.device) - corners  # (B, 2, S)
     columns, rows = ((offsets >= 0) & (offsets < sizes)).unbind(dim=1)
     return rows[:, :, None] & columns[:, None, :]
+
+
+# %% ../../nbs/ideas/attention_augmentation.ipynb #8a57e1cc
+def drop_feature(vectors: Tensor, attention_maps: Tensor) -> Tensor:
+    """`(B, M * D)` unit vectors without one drawn part, scaled to unit length again."""
+    parts = torch.arange(attention_maps.shape[1], device=vectors.device)
+    kept = (parts != draw_part(attention_maps)[:, None])[..., None]
+    return F.normalize((vectors.unflatten(1, (len(parts), -1)) * kept).flatten(1), dim=1)
+
+
+def total_variation(attention_maps: Tensor) -> Tensor:
+    """The differences between neighbouring cells of `(B, M, h, w)` maps, over the cells' sum."""
+    maps = attention_maps.float()
+    return (maps.diff(dim=2).abs().sum() + maps.diff(dim=3).abs().sum()) / (maps.sum() + 1e-6)

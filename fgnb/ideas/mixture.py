@@ -16,7 +16,7 @@ __all__ = [
     "new_representatives",
 ]
 
-# %% ../../nbs/ideas/mixture.ipynb #fb9d4e1e
+# %% ../../nbs/ideas/mixture.ipynb #3d5e381a
 from dataclasses import dataclass
 
 import torch
@@ -29,9 +29,11 @@ FAR = 1e4  # the squared distance to a spare slot. Infinity would make gradients
 def squared_distances(embeddings: Tensor, representatives: Tensor) -> Tensor:
     """`(..., N, K)`, between `(..., e)` and `(N, K, e)` vectors, all scaled to unit length."""
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        units = F.normalize(embeddings.float(), dim=-1), F.normalize(representatives, dim=-1)
-        cosines = torch.einsum("...e,nke->...nk", *units)
-    return (2 - 2 * cosines).clamp(min=0).masked_fill((representatives == 0).all(dim=2), FAR)
+        lengths = representatives.norm(dim=2)  # to divide by: cheaper than a scaled copy
+        dots = torch.einsum(
+            "...e,nke->...nk", F.normalize(embeddings.float(), dim=-1), representatives
+        )
+    return (2 - 2 * dots / lengths.clamp(min=1e-12)).clamp(min=0).masked_fill(lengths == 0, FAR)
 
 
 # %% ../../nbs/ideas/mixture.ipynb #ce8a1627
@@ -73,7 +75,7 @@ def centres(embeddings: Tensor, count: int) -> Tensor:
     return F.normalize(units.new_tensor(found))
 
 
-# %% ../../nbs/ideas/mixture.ipynb #61603b30
+# %% ../../nbs/ideas/mixture.ipynb #65e1afa8
 @dataclass(frozen=True)
 class Geometry:
     sigma: float = 0.5
@@ -83,6 +85,7 @@ class Geometry:
     sharpness: float = 15  # with a background, logits are this times the scores; if 0, their logs
     examples_per_mode: int = 1  # of a class that is added later
     novel_variance: float = 1  # of such a class's modes, over that of the trained ones
+    margin_weight: float = 1
 
 
 class MixtureHead(nn.Module):
@@ -114,9 +117,10 @@ class MixtureHead(nn.Module):
         """Each term for each of `(M, D)` features. The background's label is -1."""
         distances, geometry = self.distances(features), self.geometry
         logits, columns = self.logits(distances), labels + int(geometry.background)
+        margins = margin_loss(distances, labels, geometry.margin, geometry.squared)
         return {
             "class": F.cross_entropy(logits, columns, reduction="none", label_smoothing=smoothing),
-            "margin": margin_loss(distances, labels, geometry.margin, geometry.squared),
+            "margin": geometry.margin_weight * margins,
         }
 
     @torch.no_grad()

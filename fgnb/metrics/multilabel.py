@@ -8,6 +8,7 @@ __all__ = [
     "precision_recall",
     "areas_under",
     "average_precisions",
+    "resampled_counts",
     "resampled_map",
     "interval",
     "top_three",
@@ -67,11 +68,15 @@ def average_precisions(
     return 100 * areas
 
 
-# %% ../../nbs/metrics/multilabel.ipynb #00f934ba
+# %% ../../nbs/metrics/multilabel.ipynb #5553d148
+def resampled_counts(count: int) -> np.ndarray:
+    """`(RESAMPLES, count)`: how often each of so many photos is in each draw."""
+    return np.random.default_rng(0).multinomial(count, [1 / count] * count, RESAMPLES)
+
+
 def resampled_map(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """The mean 11-point AP in each draw of the photos that holds a positive."""
-    count = len(scores)
-    counts = np.random.default_rng(0).multinomial(count, [1 / count] * count, RESAMPLES)
+    counts = resampled_counts(len(scores))
     counts = counts[counts @ (targets == 1).any(axis=1) > 0]
     return np.nanmean(average_precisions(scores, targets, counts)[0], axis=1)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["PAPER", "FAST", "QUICK", "MixtureRecipe", "recluster", "RepMet"]
 
-# %% ../../nbs/papers/repmet.ipynb #eab0fa31
+# %% ../../nbs/papers/repmet.ipynb #c0170cdf
 from collections.abc import Callable, Iterator
 
 import torch
@@ -28,6 +28,7 @@ class MixtureRecipe(Recipe):
     hidden_width: int = Field(2048, ge=0)  # of a layer before the embedding; 0 for none
     sigma: float = Field(0.5, ge=0.05)
     margin: float = Field(0.5, ge=0)
+    margin_weight: float = Field(1.0, ge=0)
     squared: bool = False
     recluster: bool = True
     examples_per_mode: int = Field(1, ge=1)
@@ -42,6 +43,7 @@ class MixtureRecipe(Recipe):
             self.squared,
             examples_per_mode=self.examples_per_mode,
             novel_variance=self.novel_variance,
+            margin_weight=self.margin_weight,
         )
 
     def head_rates(self, head: MixtureHead) -> dict[nn.Module, float]:

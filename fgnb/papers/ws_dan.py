@@ -14,7 +14,7 @@ __all__ = [
     "WSDAN",
 ]
 
-# %% ../../nbs/papers/ws_dan.ipynb #20270f76
+# %% ../../nbs/papers/ws_dan.ipynb #a3fe294b
 import math
 from collections import OrderedDict
 from functools import partial
@@ -26,7 +26,15 @@ from torch import Tensor, nn
 
 from ..engine.method import Batch, Explanation, Method, Prediction, Published
 from ..errors import UserError
-from ..ideas.attention_augmentation import crop_regions, drop_masks, enclose, enlarge, select
+from fgnb.ideas.attention_augmentation import (
+    crop_regions,
+    drop_feature,
+    drop_masks,
+    enclose,
+    enlarge,
+    select,
+    total_variation,
+)
 from ..ideas.backbones import Backbone
 from ..ideas.bap import ClassCentres, bap
 from ..ideas.crops import crop_boxes
@@ -42,10 +50,11 @@ class WSDANRecipe(CropRecipe):
     feature_scale: float = Field(100.0, gt=0)
     centre_weight: float = Field(1.0, ge=0)
     crop: Literal["guided", "random", "none"] = "guided"
-    drop: Literal["guided", "random", "none"] = "guided"
+    drop: Literal["guided", "random", "feature", "none"] = "guided"
     drop_threshold: float = Field(0.35, ge=0.15, le=0.85)
     refine: bool = True
     object_threshold: float = Field(0.1, gt=0, lt=1)
+    smoothness_weight: float = Field(0.0, ge=0)
 
 
 PAPER = WSDANRecipe(
@@ -91,7 +100,7 @@ def backbone_and_attention(recipe: WSDANRecipe) -> tuple[Backbone, nn.Module]:
     return backbone, layer
 
 
-# %% ../../nbs/papers/ws_dan.ipynb #90bf1c87
+# %% ../../nbs/papers/ws_dan.ipynb #1740829c
 class Glance(NamedTuple):
     logits: Tensor
     vectors: Tensor
@@ -125,7 +134,7 @@ class WSDAN(Method):
         self.backbone, self.attention = backbone_and_attention(recipe)
         both = nn.ModuleList([self.backbone, self.attention])
         self.for_crops = recipe.twin(both) if recipe.crop != "none" else None
-        self.for_drops = recipe.twin(both) if recipe.drop != "none" else None
+        self.for_drops = recipe.twin(both) if recipe.drop in ("guided", "random") else None
         width = recipe.num_maps * self.backbone.channels
         self.centres = ClassCentres(num_classes, width)
         self.heads["image"] = head = nn.Linear(width, num_classes)
@@ -139,8 +148,10 @@ class WSDAN(Method):
         features = backbone(normalised)
         attention_maps = attention(features)[:, : self.recipe.num_maps].relu()
         vectors = bap(features, attention_maps)
-        scaled = self.dropout(vectors * self.recipe.feature_scale)
-        return Glance(self.heads["image"](scaled), vectors, attention_maps)
+        return Glance(self.classify(vectors), vectors, attention_maps)
+
+    def classify(self, vectors: Tensor) -> Tensor:
+        return self.heads["image"](self.dropout(vectors * self.recipe.feature_scale))
 
     def look_closer(self, normalised: Tensor, boxes: Tensor) -> Glance:
         """A glance at one `(B, 4)` box of each view."""
@@ -155,7 +166,10 @@ class WSDAN(Method):
         if recipe.crop != "none":
             boxes = crop_regions(first.attention_maps, recipe.view_side, recipe.crop == "guided")
             glances["crop"] = self.look_closer(normalised, boxes)
-        if recipe.drop != "none":
+        if recipe.drop == "feature":
+            rest = drop_feature(first.vectors, first.attention_maps)
+            glances["drop"] = first._replace(logits=self.classify(rest))
+        elif recipe.drop != "none":
             guided = recipe.drop == "guided"
             hidden = drop_masks(
                 first.attention_maps, recipe.image_size, guided, recipe.drop_threshold
@@ -165,6 +179,8 @@ class WSDAN(Method):
             name: self.cross_entropy(glance.logits, batch.labels) / len(glances)
             for name, glance in glances.items()
         }
+        if recipe.smoothness_weight:
+            terms["smoothness"] = recipe.smoothness_weight * total_variation(first.attention_maps)
         return terms | {"centre": recipe.centre_weight * self.centres(first.vectors, batch.labels)}
 
     def explain(self, images: Tensor) -> Explanation:
