@@ -979,6 +979,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'fgnb.report.figures.in_plane': ('report/figures.html#in_plane', 'fgnb/report/figures.py'),
                                      'fgnb.report.figures.sample': ('report/figures.html#sample', 'fgnb/report/figures.py')},
             'fgnb.report.fonts': { 'fgnb.report.fonts._family_with': ('report/fonts.html#_family_with', 'fgnb/report/fonts.py'),
+                                   'fgnb.report.fonts._fonts': ('report/fonts.html#_fonts', 'fgnb/report/fonts.py'),
+                                   'fgnb.report.fonts._lacking': ('report/fonts.html#_lacking', 'fgnb/report/fonts.py'),
                                    'fgnb.report.fonts.fonts_for': ('report/fonts.html#fonts_for', 'fgnb/report/fonts.py')},
             'fgnb.report.markup': { 'fgnb.report.markup.blocks': ('report/markup.html#blocks', 'fgnb/report/markup.py'),
                                     'fgnb.report.markup.document': ('report/markup.html#document', 'fgnb/report/markup.py')},

@@ -154,7 +154,7 @@ def evaluate(
         _print_metrics(metrics)
 
 
-# %% ../nbs/cli.ipynb #3c0e259e
+# %% ../nbs/cli.ipynb #de2816a2
 @app.command()
 def predict(
     run: _Run,
@@ -189,8 +189,7 @@ def predict(
     else:
         print(text, end="")
     if failures:
-        count = f"{len(failures.failures):,} could not be read. The others have their answers"
-        raise UserError(f"Of the photos, {count}.\n{failures}")
+        raise UserError(f"These have no answer, though all other photos do:\n{failures}")
 
 
 @app.command()

@@ -70,10 +70,11 @@ def test_a_workbook(sheet):
     page["B4"], page["B4"].number_format, page["B6"].data_type = 7, "000", "s"
     book.save("mine/labels.XLSX")
     assert open_data("mine/labels.XLSX").table.values.tolist() == EXPECTED
-    page["B5"] = datetime.date(2026, 3, 4)
-    book.save("mine/labels.xlsx")
-    with pytest.raises(UserError, match="row 5, the label is a date"):
-        open_data("mine/labels.xlsx")
+    for lost in (datetime.date(2026, 3, 4), "#N/A", "=A1"):
+        page["B5"] = lost
+        book.save("mine/labels.xlsx")
+        with pytest.raises(UserError, match="row 5, the label is a date, an error, or a formula"):
+            open_data("mine/labels.xlsx")
     Path("mine/labels.xlsx").write_text(CLEAN)
     with pytest.raises(UserError, match="as an Excel workbook"):
         open_data("mine/labels.xlsx")

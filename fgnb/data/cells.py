@@ -49,10 +49,10 @@ def _separated(file: Path, wanted: Collection[str]) -> Iterator[Rows]:
                 return
 
 
-# %% ../../nbs/data/cells.ipynb #178838a7
-def _shown(cell: Any) -> str | None:
-    if cell.value is None:
-        return ""
+# %% ../../nbs/data/cells.ipynb #073a78f6
+def _shown(cell: Any, as_typed: Any) -> str | None:
+    if cell.value is None:  # a formula has none until a spreadsheet has calculated it
+        return None if (as_typed.data_type, cell.data_type) == ("f", "n") else ""
     if cell.data_type in ("d", "e"):  # a date, or an error such as #N/A
         return None
     if cell.data_type == "n" and cell.value % 1 == 0:
@@ -66,10 +66,12 @@ def _worksheets(file: Path, wanted: Collection[str]) -> Iterator[Rows]:
 
     try:
         with warnings.catch_warnings(action="ignore"), file.open("rb") as opened:
-            sheets = openpyxl.load_workbook(opened, read_only=True, data_only=True).worksheets
-            for sheet in sheets:
-                sheet.reset_dimensions()  # some programs write wrong ones
-            tables = [[[*map(_shown, row)] for row in sheet.iter_rows()] for sheet in sheets]
+            books = (openpyxl.load_workbook(opened, True, data_only=only) for only in (True, False))
+            tables = []
+            for sheets in zip(*(book.worksheets for book in books), strict=True):
+                for sheet in sheets:
+                    sheet.reset_dimensions()  # some programs write wrong ones
+                tables.append([[*map(_shown, *rows)] for rows in zip(*sheets, strict=True)])
     except Exception as error:  # of the zip file, of its XML, or of their content
         raise UserError(f"Cannot read {file} as an Excel workbook: {error}") from None
     for table in tables:
@@ -77,7 +79,7 @@ def _worksheets(file: Path, wanted: Collection[str]) -> Iterator[Rows]:
             yield dict(enumerate(table[start - 1 :], start))
 
 
-# %% ../../nbs/data/cells.ipynb #5b1f0920
+# %% ../../nbs/data/cells.ipynb #578c61ff
 def read_cells(
     file: Path, wanted: Collection[str], optional: Collection[str] = ()
 ) -> dict[int, dict[str, str]]:
@@ -100,7 +102,10 @@ def read_cells(
             )
         row = {key: cells[place] if place < len(cells) else "" for key, place in places.items()}
         if lost := [key for key, cell in row.items() if cell is None]:
-            raise UserError(f"In {file}, row {number}, the {lost[0]} is a date or an error.")
+            raise UserError(
+                f"In {file}, row {number}, the {lost[0]} is a date, an error, or a formula with "
+                "no value. Format the column as text, and type it again."
+            )
         texts = {key: str(cell).strip() for key, cell in row.items()}
         if any(texts.values()) and cells != header:
             rows[number] = texts

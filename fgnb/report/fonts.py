@@ -5,22 +5,42 @@
 # %% auto #0
 __all__ = ["DEFAULT", "fonts_for"]
 
-# %% ../../nbs/report/fonts.ipynb #bbe30c2c
+# %% ../../nbs/report/fonts.ipynb #af84b1dc
+import warnings
+from contextlib import suppress
 from functools import cache
 
-from matplotlib.font_manager import findfont, fontManager, get_font
+from matplotlib.font_manager import FontEntry, findfont, findSystemFonts, fontManager, get_font
+
+from ..progress import say
 
 DEFAULT = "DejaVu Sans"
+
+
+@cache
+def _fonts() -> list[FontEntry]:
+    for file in set(findSystemFonts()) - {font.fname for font in fontManager.ttflist}:
+        with suppress(RuntimeError, OSError, NotImplementedError):
+            fontManager.addfont(file)  # installed after matplotlib made its list
+    usable = (f for f in fontManager.ttflist if f.style == "normal" and "Last" not in f.name)
+    return sorted(usable, key=lambda font: ("Sans" not in font.name, font.name))
+
+
+@cache
+def _lacking() -> None:
+    say("No font here has all the letters of your names. Install one, such as Noto, to draw them.")
 
 
 @cache
 def _family_with(letter: str) -> str:
     if letter.isspace() or get_font(findfont(DEFAULT)).get_char_index(ord(letter)):
         return DEFAULT
-    for font in sorted(fontManager.ttflist, key=lambda font: ("Sans" not in font.name, font.name)):
-        usable = font.style == "normal" and "Last" not in font.name  # Last Resort draws boxes
-        if usable and get_font(font.fname).get_char_index(ord(letter)):
-            return font.name
+    for font in _fonts():
+        with suppress(RuntimeError, OSError):
+            if get_font(font.fname).get_char_index(ord(letter)):
+                return font.name
+    _lacking()
+    warnings.filterwarnings("ignore", f"Glyph {ord(letter)} ")
     return DEFAULT
 
 
