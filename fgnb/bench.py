@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["benchmark", "summary"]
 
-# %% ../nbs/bench.ipynb #8e0f6c30
+# %% ../nbs/bench.ipynb #287b8234
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -17,7 +17,7 @@ from typing import Any
 import pandas as pd
 
 from .engine.acceleration import choose_device
-from .engine.fitting import Plan
+from .engine.plan import Plan
 from .engine.recipe import runtime_from
 from .errors import UserError, unknown
 from .planning import papers_for, plan_run

@@ -154,7 +154,7 @@ def evaluate(
         _print_metrics(metrics)
 
 
-# %% ../nbs/cli.ipynb #de2816a2
+# %% ../nbs/cli.ipynb #1e001775
 @app.command()
 def predict(
     run: _Run,
@@ -168,10 +168,10 @@ def predict(
     top_k: Annotated[int | None, Option(min=1, help="Give so many answers, best first.")] = None,
 ) -> None:
     """Label photos, or find the objects in them."""
-    from fgnb.data.sheets import sheet_labels
+    from fgnb.data.sheets import is_label_sheet
     from fgnb.files import named_like, to_csv, write_atomically
 
-    if out and sheet_labels(out := named_like(out, ".csv")):
+    if out and is_label_sheet(out := named_like(out, ".csv")):
         raise UserError(f"{out} holds labels, not predictions. Choose another file for --out.")
     _import_torch()
     from fgnb.model import load
@@ -242,7 +242,7 @@ def download(
     print(f"{len(records):,} photos of {len(records.classes)} classes are in {records.root}")
 
 
-# %% ../nbs/cli.ipynb #833c5ea3
+# %% ../nbs/cli.ipynb #b4166af9
 @app.command()
 def enrol(
     run: _Run,
@@ -329,9 +329,6 @@ def main(*words: str) -> None:
     """The `fgnb` command, with any `words` before those that were typed."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack some letters of a name
         sys.stdout.reconfigure(errors="backslashreplace")
-    if Path("/sys/kernel/mm/transparent_hugepage").exists():
-        # Each step allocates its activations anew. Huge pages save most of the page faults.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         app([*words, *sys.argv[1:]], prog_name="fgnb")
     except (UserError, OSError) as error:

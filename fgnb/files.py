@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["digest", "marked", "named_like", "read_text", "write_atomically", "locked", "to_csv"]
 
-# %% ../nbs/files.ipynb #a502af5a
+# %% ../nbs/files.ipynb #e8e01ca7
 import hashlib
 import os
 from collections.abc import Iterator
@@ -36,10 +36,10 @@ def named_like(file: str | Path, suffix: str) -> Path:
     return path
 
 
-def read_text(file: Path) -> str:
+def read_text(file: Path, errors: str = "strict") -> str:
     """A file's text: UTF-8, unless a byte-order mark says otherwise."""
     try:
-        return webencodings.decode(file.read_bytes(), "utf-8", errors="strict")[0]
+        return webencodings.decode(file.read_bytes(), "utf-8", errors)[0]
     except UnicodeError:
         raise UserError(f"Cannot read {file}: save it as UTF-8.") from None
 

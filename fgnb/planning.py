@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["papers_for", "records_for", "prepare", "base_records", "plan_run", "plan_replication"]
 
-# %% ../nbs/planning.ipynb #0560ce39
+# %% ../nbs/planning.ipynb #eb09b236
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +17,8 @@ from .data.records import Records
 from .data.sources import open_data
 from .data.splits import for_training
 from .engine.acceleration import choose_device
-from .engine.fitting import Plan
 from .engine.method import Detector, Method
+from .engine.plan import Plan
 from .engine.recipe import Recipe, runtime_from
 from .errors import UserError, some
 from .files import marked

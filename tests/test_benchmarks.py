@@ -13,7 +13,7 @@ from torchvision import datasets
 import fgnb
 from fgnb import UserError, planning
 from fgnb.data.sources import open_data
-from fgnb.engine.fitting import training_photos
+from fgnb.engine.plan import training_photos
 
 
 def sizes(records):

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import weakref
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from PIL import Image
 
 import fgnb
 from fgnb import UserError
+from fgnb.data.finding import named_photos
 from fgnb.data.photos import read_photo
 from fgnb.report.drawing import Picture
 
@@ -72,9 +72,9 @@ def test_readable_photos_are_finished_and_the_others_listed(model, trained, bird
 
 
 def test_a_sheet_of_labels_is_not_overwritten_by_predictions(trained, birds, command):
-    Path("labels.csv").write_text(text := "path,label\na.jpg,robin\n")
+    Path("labels.csv").write_bytes(text := 'Path;Label\na.jpg;Grünfink;"'.encode("cp1252"))
     _, error = command("predict", trained.folder, birds / "007", "--out", "labels.csv")
-    assert "holds labels" in error and Path("labels.csv").read_text() == text
+    assert "holds labels" in error and Path("labels.csv").read_bytes() == text
 
 
 def test_a_file_name_that_is_not_utf8(trained, birds, command):
@@ -102,16 +102,24 @@ def test_top_k_takes_the_place_of_a_threshold(run, request, bird):
     assert fgnb.load(run, threshold=1).predict(bird, top_k=2).drop(columns="rank").equals(named)
 
 
-def test_only_a_few_photos_are_held_at_a_time(model):
-    alive, most = weakref.WeakValueDictionary(), []
+def test_a_generator_is_read_only_a_few_photos_ahead(model):
+    photos = (np.zeros((8, 8, 3), np.uint8) for _ in range(10_000))
+    next(model.predictor.rows(named_photos(photos), "", explain=False))
+    assert len(list(photos)) > 9000
 
-    def photos():
-        for number in range(400):
-            alive[number] = photo = np.zeros((8, 8, 3), np.uint8)
-            most.append(len(alive))
-            yield photo
 
-    assert len(model.predict(photos())) == 400 and max(most) < 200
+def test_a_generator_may_reuse_or_close_what_it_gave(model, birds):
+    files, frame = sorted(birds.rglob("*.jpg"))[::3], np.zeros((256, 256, 3), np.uint8)
+
+    def frames():
+        for file in files:
+            with Image.open(file) as image:
+                yield image
+            frame[:] = read_photo(file).image
+            yield frame
+
+    expected = model.predict([read_photo(file).image for file in files])["confidence"]
+    assert model.predict(frames())["confidence"].tolist() == expected.repeat(2).tolist()
 
 
 @pytest.mark.filterwarnings("error")

@@ -143,6 +143,15 @@ def test_a_folder_is_read_by_its_sheet_unless_its_folders_are_the_classes(sheet)
         assert open_data("mine").table["label"].tolist() == ["day 1", "day 1", "day 2"]
 
 
+def test_a_broken_sheet_in_a_folder_is_not_passed_over(sheet):
+    sheet(CLEAN)
+    Path("mine/notes.txt").write_bytes("grün".encode("cp1252"))
+    assert open_data("mine").table.values.tolist() == EXPECTED
+    Path("mine/labels.csv").write_bytes(CLEAN.encode("cp1252", "replace"))
+    with pytest.raises(UserError, match="labels.csv: save it as UTF-8"):
+        open_data("mine")
+
+
 def test_a_sheet_trains_the_run_that_its_folders_train(trained, birds, tmp_path):
     root = shutil.copytree(birds, tmp_path / "copy")
     rows = [f"{file.relative_to(root)};{file.parent.name}" for file in root.rglob("*.jpg")]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["Result", "findings", "tables", "method", "plot", "write_report"]
 
-# %% ../../nbs/ablation/report.ipynb #a5faea39
+# %% ../../nbs/ablation/report.ipynb #040772e0
 import base64
 import json
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from IPython.display import HTML
 
 from .claims import Claim, judge, measure, summarise
 from .study import Variant
-from ..engine.fitting import Plan
+from ..engine.plan import Plan
 from ..engine.runs import MEASURES, Run
 from ..files import write_atomically
 from ..papers.baseline import Baseline

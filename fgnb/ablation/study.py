@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ["Variant", "plan_whole", "run_study"]
 
-# %% ../../nbs/ablation/study.ipynb #ed58465b
+# %% ../../nbs/ablation/study.ipynb #54e623a9
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..engine.fitting import Plan
+from ..engine.plan import Plan
 from ..engine.recipe import shown
 from ..engine.runs import Run
 from ..engine.spreading import devices_for, fit_all

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["SUFFIXES", "Given", "is_litter", "is_photo", "walk", "find_photos", "named_photos"]
 
-# %% ../../nbs/data/finding.ipynb #4f3034cd
+# %% ../../nbs/data/finding.ipynb #d4592cbd
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from .photos import Named, Source
+from .photos import Named, Source, read_photo
 from ..errors import UserError
 
 SUFFIXES = (
@@ -54,7 +54,7 @@ def find_photos(folder: Path) -> list[str]:
     return list(filter(is_photo, walk(folder)))
 
 
-# %% ../../nbs/data/finding.ipynb #bd687a4c
+# %% ../../nbs/data/finding.ipynb #dfa35bb1
 Given = Source | Iterable[Source]
 
 
@@ -81,9 +81,18 @@ def _named(photos: Iterable[Source]) -> Iterator[Named]:
             raise UserError(f"A photo is a path, a PIL image or a NumPy array, not a {kind}.")
 
 
+def _as_it_is_now(photo: Named) -> Named:
+    """A generator may close an image, or refill an array, before a thread comes to read it."""
+    try:
+        is_file = isinstance(photo.content, Path)
+        return photo if is_file else photo._replace(content=np.array(read_photo(photo).image))
+    except UserError as error:
+        return photo._replace(content=error)
+
+
 def named_photos(given: Given) -> Iterable[Named]:
     """Each photo with its name: a list, unless `given` can be gone through only once."""
     is_picture = isinstance(given, np.ndarray) and given.ndim < 4 and given.dtype.kind not in "OU"
     is_alone = is_picture or isinstance(given, str) or not isinstance(given, Iterable)
     photos = _named([given] if is_alone else given)  # type: ignore
-    return photos if isinstance(given, Iterator) else list(photos)
+    return map(_as_it_is_now, photos) if isinstance(given, Iterator) else list(photos)

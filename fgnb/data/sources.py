@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ["FOLDERS", "open_data"]
 
-# %% ../../nbs/data/sources.ipynb #7c357cd3
+# %% ../../nbs/data/sources.ipynb #aafb97de
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from .imagenet_loc import LABELS, read_imagenet_loc
 from .pets import read_pets
 from .records import Records
 from .scenes import scenes
-from .sheets import read_sheet, sheet_labels
+from .sheets import is_label_sheet, read_sheet, sheet_labels
 from .toy import toy
 from .voc import read_voc
 from ..errors import UserError, some
@@ -54,19 +55,20 @@ _LAYOUTS = [  # a reader, and the files by which its layout is known
 ]
 
 
-# %% ../../nbs/data/sources.ipynb #0e7cd3d9
+# %% ../../nbs/data/sources.ipynb #7bada996
 def _read_own(root: Path) -> Records:
-    files = (f for f in root.iterdir() if f.suffix.lower() in cells.SUFFIXES)
-    sheets = {
-        f: labels for f in sorted(files) if not is_litter(f.name) and (labels := sheet_labels(f))
-    }
+    files = (root / name for name in sorted(os.listdir(root)) if not is_litter(name))
+    sheets = [
+        file for file in files if file.suffix.lower() in cells.SUFFIXES and is_label_sheet(file)
+    ]
     if not sheets:
         return read_folders(root)
+    labels = set().union(*map(sheet_labels, sheets))
     with suppress(UserError):
-        if (records := read_folders(root)).present >= set().union(*sheets.values()):
+        if (records := read_folders(root)).present >= labels:
             return records
     if len(sheets) > 1:
-        raise UserError(f"{root} holds several sheets. Give the path of one: {some([*sheets])}.")
+        raise UserError(f"{root} holds several sheets. Give the path of one: {some(sheets)}.")
     return read_sheet(*sheets)
 
 

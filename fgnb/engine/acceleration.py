@@ -13,7 +13,8 @@ __all__ = [
     "Replayed",
 ]
 
-# %% ../../nbs/engine/acceleration.ipynb #46db1a10
+# %% ../../nbs/engine/acceleration.ipynb #a69b627c
+import ctypes
 import platform
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -32,6 +33,16 @@ from ..errors import UserError
 
 # Compiling is taken to cost 100 s and to save 12 ms a step, as for NTS-Net's `paper` on an H100.
 STEPS_THAT_REPAY_COMPILING = 8000
+
+
+# For glibc's `mallopt`: -1 is M_TRIM_THRESHOLD, -3 M_MMAP_THRESHOLD and -4 M_MMAP_MAX. Any change
+# stops it adapting the first two, so they are left where it would at most have taken them.
+_KEEPING, _RETURNING = {-1: -1, -4: 0}, {-1: 2**26, -3: 2**25, -4: 2**16}
+
+
+def _tune_malloc(options: dict[int, int]) -> None:
+    for option, value in options.items():
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 def choose_device(name: str) -> torch.device:
@@ -55,7 +66,7 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-# %% ../../nbs/engine/acceleration.ipynb #db19a42e
+# %% ../../nbs/engine/acceleration.ipynb #509b1560
 @dataclass(frozen=True)
 class Acceleration:
     """How to run a model. With only a device given, every measure is off: this is `plain`."""
@@ -90,9 +101,9 @@ class Acceleration:
             if isinstance(layer, nn.Conv2d):  # other layers may hold tensors with no such layout
                 layer.to(memory_format=self.layout)  # type: ignore
 
-    def autocast(self) -> torch.autocast:
+    def autocast(self, cached: bool = False) -> torch.autocast:
         # A cached cast would outlive the capture of a CUDA graph.
-        return torch.autocast(self.device.type, torch.bfloat16, self.bfloat16, cache_enabled=False)
+        return torch.autocast(self.device.type, torch.bfloat16, self.bfloat16, cache_enabled=cached)
 
     def stage(self, batch: Tensor) -> Tensor:
         """Ready a host tensor for a copy to the device that nobody waits for."""
@@ -100,6 +111,16 @@ class Acceleration:
 
     def fetch(self, staged: Tensor) -> Tensor:
         return staged.to(self.device, non_blocking=self.device.type == "cuda")
+
+    @contextmanager
+    def keeping_memory(self) -> Iterator[None]:
+        """Within this block, glibc does not give freed memory back to the system."""
+        keeps = self.tuned and self.device.type == "cpu" and platform.libc_ver()[0] == "glibc"
+        try:
+            _tune_malloc(_KEEPING if keeps else {})
+            yield
+        finally:
+            _tune_malloc(_RETURNING if keeps else {})
 
     def in_lanes(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Like `map`. On a CPU, several items run side by side, each on its share of the cores."""

@@ -31,7 +31,7 @@ Size = tuple[int, int]
 Outcome = tuple[Source, Size | UserError]  # a photo, and its size or why it has none
 
 
-# %% ../../nbs/engine/prediction.ipynb #f69c31af
+# %% ../../nbs/engine/prediction.ipynb #8164f683
 class Predictor:
     """A method as it is now, with the names of its classes, on a device.
 
@@ -90,7 +90,8 @@ class Predictor:
 
         rest = iter(photos)
         batches = prefetch(self._read, iter(lambda: list(islice(rest, self.batch_size)), []))
-        with progress(description, len(photos) if isinstance(photos, Sized) else None) as bar:
+        count = len(photos) if isinstance(photos, Sized) else None
+        with progress(description, count) as bar, self.acceleration.keeping_memory():
             for result, count in self.acceleration.in_lanes(run, enumerate(batches)):
                 yield result
                 bar.update(count)

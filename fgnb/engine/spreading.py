@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["devices_for", "fit_all"]
 
-# %% ../../nbs/engine/spreading.ipynb #5635cca3
+# %% ../../nbs/engine/spreading.ipynb #c4f8fe2a
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -14,7 +14,8 @@ from multiprocessing.queues import SimpleQueue
 
 import torch
 
-from .fitting import Plan, fit
+from .fitting import fit
+from .plan import Plan
 from .runs import Run
 
 _own: dict[str, str] = {}  # in a worker, its device

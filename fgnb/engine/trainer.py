@@ -122,7 +122,7 @@ def seeded(device: torch.device, *key: int) -> Iterator[None]:
         yield
 
 
-# %% ../../nbs/engine/trainer.ipynb #0ca0448d
+# %% ../../nbs/engine/trainer.ipynb #78f719ee
 def epoch_batches(step: Step, photos: PhotoStore, labels: Tensor, team: Team) -> Iterator[Batch]:
     """Our share of every photo, shuffled and augmented by torch's random numbers, on the device."""
     recipe, acceleration = step.method.recipe, step.acceleration
@@ -149,13 +149,14 @@ def settle(step: Step, photos: PhotoStore, labels: Tensor, epoch: int) -> None:
     with (
         seeded(acceleration.device, method.recipe.seed, epoch, 1),
         torch.no_grad(),
-        acceleration.autocast(),
+        acceleration.autocast(cached=True),
+        acceleration.keeping_memory(),
     ):
         step.team.led(lambda: method.settle(epoch_batches(step, photos, labels, Team())))
     from_leader(step.team, method.weights, method.load_weights)
 
 
-# %% ../../nbs/engine/trainer.ipynb #a3f10619
+# %% ../../nbs/engine/trainer.ipynb #f83fec12
 def train_epoch(
     step: Step, photos: PhotoStore, labels: Tensor, epoch: int, tick: Callable[[], object]
 ) -> dict[str, float]:
@@ -163,7 +164,7 @@ def train_epoch(
     recipe, device = step.method.train().recipe, step.acceleration.device
     steps = math.ceil(len(labels) / recipe.batch_size)
     autotuned = torch.backends.cudnn.flags(enabled=True, benchmark=step.acceleration.tuned)
-    with seeded(device, recipe.seed, epoch), autotuned:
+    with seeded(device, recipe.seed, epoch), autotuned, step.acceleration.keeping_memory():
         totals = torch.zeros((), device=device)
         batches = epoch_batches(step, photos, labels, step.team)
         for index, batch in enumerate(batches, (epoch - 1) * steps):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["Protocol", "Pool", "Benchmark", "plan_benchmark", "time_cache", "run_benchmark"]
 
-# %% ../../nbs/few_shot/benchmark.ipynb #53b812bc
+# %% ../../nbs/few_shot/benchmark.ipynb #a94e6010
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ from pydantic import Field, field_validator
 from ..data.episodes import Episode, draw_episodes, to_json
 from ..data.records import Records
 from ..engine.acceleration import describe_device
-from ..engine.fitting import Plan, build
+from ..engine.plan import Plan, build
 from ..engine.prediction import Predictor
 from ..engine.provenance import commit
 from ..engine.recipe import Settings, runtime_from

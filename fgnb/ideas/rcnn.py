@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["CODER", "Pyramid", "Proposer", "RegionReader", "match", "hardest"]
 
-# %% ../../nbs/ideas/rcnn.ipynb #ede73d4c
+# %% ../../nbs/ideas/rcnn.ipynb #63d4f04e
 from typing import NamedTuple
 
 import torch
@@ -15,8 +15,10 @@ from torchvision.models.detection._utils import BoxCoder
 from torchvision.models.detection.faster_rcnn import TwoMLPHead
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import AnchorGenerator, RegionProposalNetwork, RPNHead
-from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign, box_area, box_iou, roi_align
+from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign, box_area, box_iou
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
+
+from .glimpses import pool_regions
 
 CODER = BoxCoder(weights=(10, 10, 5, 5))  # one over the usual deviations of x, y, width and height
 
@@ -64,7 +66,7 @@ class Proposer(nn.Module):
         return boxes, {names[key]: value for key, value in losses.items()}
 
 
-# %% ../../nbs/ideas/rcnn.ipynb #8073cdaa
+# %% ../../nbs/ideas/rcnn.ipynb #347221e4
 class RegionReader(nn.Module):
     """From a backbone's maps to a pyramid, and from boxes to `width` features and a correction."""
 
@@ -90,8 +92,9 @@ class RegionReader(nn.Module):
         cut = self.align(pyramid.levels, list(boxes), [images.shape[2:]] * len(images))
         features = self.dense(cut)
         if self.shortcut:
-            scale = pyramid.last.shape[-1] / images.shape[-1]
-            means = roi_align(pyramid.last, list(boxes), 1, scale, 4, aligned=True).flatten(1)
+            with torch.autocast("cuda" if boxes.is_cuda else "cpu", enabled=False):
+                means = pool_regions(pyramid.last, boxes / images.shape[-1], bins=1, points=4)
+            means = means.flatten(2).flatten(0, 1)
             features = torch.cat([features.float(), self.shortcut * means], dim=1)
         return features.unflatten(0, boxes.shape[:2])
 

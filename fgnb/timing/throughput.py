@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["yardstick", "time_method"]
 
-# %% ../../nbs/timing/throughput.ipynb #3cc49e39
+# %% ../../nbs/timing/throughput.ipynb #80c5726f
 import time
 from dataclasses import replace
 from functools import partial
@@ -17,7 +17,7 @@ import torch.nn.functional as F
 
 from ..engine.acceleration import Acceleration
 from ..engine.detecting import predictor_for
-from ..engine.fitting import Plan, build, training_photos
+from ..engine.plan import Plan, build, training_photos
 from ..engine.trainer import Step, train_epoch
 from .clock import Job, in_turns, watched
 

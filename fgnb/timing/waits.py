@@ -18,7 +18,7 @@ __all__ = [
     "growth",
 ]
 
-# %% ../../nbs/timing/waits.ipynb #4225751b
+# %% ../../nbs/timing/waits.ipynb #ecd43e7b
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -37,7 +37,8 @@ from ..data.episodes import draw_episodes
 from ..data.records import Records
 from ..data.sources import open_data
 from ..engine.evaluation import rank_metrics
-from ..engine.fitting import Plan, build, fit, training_photos
+from ..engine.fitting import fit
+from ..engine.plan import Plan, build, training_photos
 from ..engine.trainer import Step, epoch_batches
 from ..errors import UserError
 from ..few_shot.contenders import by_representatives, head_of
