@@ -90,23 +90,28 @@ def _counts(records: Records, classes: list[str]) -> pd.DataFrame:
     return pd.DataFrame(columns).reindex(pd.Index(classes, dtype=str)).fillna(0).astype(int)
 
 
-# %% ../nbs/checking.ipynb #8462919b
-def check(data: str | Path) -> Findings:
-    """Read every photo and label of some data, and report on it."""
-    found = open_data(data)
-    records, problems = readable(found)
-    is_boxed = has_boxes(records) and len(records) > 0
+# %% ../nbs/checking.ipynb #56e002ee
+def _as_trained(records: Records, problems: list[str]) -> Records:
+    """The records as training would split them. Whatever would stop it joins `problems`."""
+    if has_boxes(records) and len(records):
+        try:
+            boxed = with_boxes(records)
+            records = boxed if len(records.present) < 2 else records  # only a detector takes those
+        except UserError as error:
+            problems.append(str(error))
     try:
-        boxed = with_boxes(records) if is_boxed else records
-    except UserError as error:
-        boxed, problems = records, [*problems, str(error)]
-    try:
-        records = for_training(boxed if len(records.present) < 2 else records)
+        return for_training(records)
     except UserError as error:
         problems.append(str(error))
-        records = replace(
+        return replace(
             records, table=records.table.assign(split=records.table.get("split", "train"))
         )
+
+
+def check(data: str | Path) -> Findings:
+    """Read every photo and label of some data, and report on it."""
+    records, problems = readable(found := open_data(data))
+    records = _as_trained(records, problems)
     counts = _counts(records, found.classes)
     notes = [*filter(None, [records.about]), *_class_notes(counts), *_passed_over(found)]
     if "split" not in found.table and records.part("test"):

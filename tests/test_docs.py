@@ -62,9 +62,11 @@ def test_few_shot_tables_match_the_records(file):
 
 @pytest.mark.parametrize("file", sorted((ROOT / "results" / "speed").glob("*.json")))
 def test_speeds_match_the_records(file):
-    for row in json.loads(text(file))["rows"]:
-        cells = "| {task} | {tuned:.1f} | {plain:.1f} | {over_plain:.2f} |".format(**row)
-        assert cells in text(GUIDE / "speed.md")
+    result, page = json.loads(text(file)), text(GUIDE / "speed.md")
+    rate = "| {task} | {tuned:.1f} | {plain:.1f} | {over_plain:.2f} |"
+    rows = [rate.format(**row) for row in result.get("rows", [])]
+    rows += ["| {what} | {seconds:.2f} |".format(**row) for row in result.get("waits", [])]
+    assert rows and all(cells in page for cells in rows)
 
 
 def test_every_setting_is_documented_with_its_values():
@@ -77,6 +79,14 @@ def test_every_setting_is_documented_with_its_values():
             row = f"| `{key}` | {' | '.join(shown(recipe[key]) for recipe in recipes)} |"
             assert row in (own if f"\n| `{key}` |" in own else sections["Every method"])
     assert all(f"| `{key}` |" in page for key in Runtime.model_fields)
+
+
+def test_links_to_sections_lead_to_headings():
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *GUIDE.glob("*.md")]:
+        for target, section in re.findall(r"\]\(([\w./-]+\.md)?#([\w-]+)\)", text(page)):
+            headings = re.findall(r"^#+ (.+)", text(page.parent / (target or page.name)), re.M)
+            anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert section in anchors, (page, target, section)
 
 
 def test_links_lead_somewhere():

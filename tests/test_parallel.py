@@ -61,6 +61,14 @@ def test_the_command_speaks_once_and_its_run_is_an_ordinary_one(birds):
     assert fgnb.train("baseline", birds, "run", **TINY).metrics == Run.open("run").metrics
 
 
+def test_a_batch_too_small_to_share_is_refused(birds, monkeypatch):
+    place = {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "4"}
+    for name, value in (place | {"TORCHELASTIC_RUN_ID": "none"}).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(fgnb.UserError, match="3 photos cannot be shared among 4"):
+        fgnb.train("baseline", birds, "run", **TINY, batch_size=3, device="cpu")
+
+
 def test_other_commands_refuse_to_run_several_times(command, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     monkeypatch.setenv("WORLD_SIZE", "2")

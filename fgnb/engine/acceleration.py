@@ -13,7 +13,7 @@ __all__ = [
     "Replayed",
 ]
 
-# %% ../../nbs/engine/acceleration.ipynb #a69b627c
+# %% ../../nbs/engine/acceleration.ipynb #e70a7b6f
 import ctypes
 import platform
 import re
@@ -50,8 +50,6 @@ def choose_device(name: str) -> torch.device:
     team, apple = Team.launched(), torch.backends.mps.is_available()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if apple and team.size == 1 else "cpu"
-    if team.local_size > 1 and name not in ("cpu", "cuda"):
-        raise UserError(f"Several processes cannot share '{name}'. Leave `device` to fgnb.")
     device = torch.device(f"cuda:{team.local_rank}" if name == "cuda" and team.size > 1 else name)
     if (device.index or 0) >= {"cpu": 1, "mps": apple, "cuda": torch.cuda.device_count()}[
         device.type

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["STATE", "fit"]
 
-# %% ../../nbs/engine/fitting.ipynb #0a1166e3
+# %% ../../nbs/engine/fitting.ipynb #8cbc755d
 import gc
 import json
 import time
@@ -24,6 +24,7 @@ from .parallel import from_leader
 from .plan import Plan, build, training_photos
 from .recipe import Recipe
 from .runs import Run, writing
+from .team import Team
 from .trainer import Step, optimiser_state, restore_optimiser, settle, train_epoch
 from ..errors import UserError
 from ..progress import progress, say
@@ -135,15 +136,22 @@ def _finish(plan: Plan, run: Run, method: Method, history: list[dict[str, float]
     return run
 
 
-# %% ../../nbs/engine/fitting.ipynb #256b6893
-def fit(plan: Plan) -> Run:
-    """Carry out a plan: afresh, from its last epoch, or not at all if it is finished."""
-    say(str(plan))
-    team = plan.acceleration.team
+# %% ../../nbs/engine/fitting.ipynb #b33edc05
+def _met(plan: Plan) -> Team:
+    team, device = plan.acceleration.team, plan.runtime.device
     batch = min(plan.recipe.batch_size, len(plan.records.part("train")))
     if batch < team.size:
         raise UserError(f"A batch of {batch} photos cannot be shared among {team.size} processes.")
+    if team.local_size > 1 and device not in ("auto", "cpu", "cuda"):
+        raise UserError(f"Several processes cannot share '{device}'. Leave `device` to fgnb.")
     team.meet(plan.acceleration.device, (plan.record.recipe, plan.record.data.fingerprint))
+    return team
+
+
+def fit(plan: Plan) -> Run:
+    """Carry out a plan: afresh, from its last epoch, or not at all if it is finished."""
+    say(str(plan))
+    team = _met(plan)
     if run := team.led(partial(_finished, plan)):
         return run
     say(f"Loading {plan.record.weights}" if plan.record.weights else "Starting from random weights")

@@ -31,7 +31,7 @@ Size = tuple[int, int]
 Outcome = tuple[Source, Size | UserError]  # a photo, and its size or why it has none
 
 
-# %% ../../nbs/engine/prediction.ipynb #8164f683
+# %% ../../nbs/engine/prediction.ipynb #62f48e53
 class Predictor:
     """A method as it is now, with the names of its classes, on a device.
 
@@ -81,7 +81,7 @@ class Predictor:
         photos: Iterable[Source],
         description: str,
     ) -> Iterator[Result]:
-        """In order, what `work` makes of each batch's number, views, and outcomes of no blanks."""
+        """In order, what `work` makes of each batch: its number, its views, and its photos."""
 
         def run(numbered: tuple[int, tuple[Tensor, list[Outcome]]]) -> tuple[Result, int]:
             number, (squares, outcomes) = numbered

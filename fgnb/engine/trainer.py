@@ -56,7 +56,7 @@ def make_optimiser(method: Method, acceleration: Acceleration) -> torch.optim.Op
     return torch.optim.AdamW(groups, betas=betas, capturable=acceleration.graphed, fused=fused)
 
 
-# %% ../../nbs/engine/trainer.ipynb #e847c70b
+# %% ../../nbs/engine/trainer.ipynb #f274d356
 class Step:
     """Trains `method` on one batch at each call, and gives its loss terms in `names`' order.
 
@@ -84,9 +84,8 @@ class Step:
         count = max(min(self.method.recipe.accumulate, whole // max(size, 2)), 1)
         pieces = map(Batch, images.tensor_split(count), labels.tensor_split(count))
         for number, piece in enumerate(pieces, 1):
-            with (
-                getattr(self.losses, "no_sync", nullcontext)() if number < count else nullcontext()
-            ):
+            waits = size > 1 and number < count  # gradients are exchanged after the last
+            with self.losses.no_sync() if waits else nullcontext():  # type: ignore
                 with self.acceleration.autocast():
                     terms = self.losses(piece)
                 values = torch.stack(list(terms.values())) * (len(piece.images) / whole)
