@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from conftest import CPU, ROOT, TINY, TINY_FLAGS, make, program
@@ -56,6 +57,16 @@ def test_lanes_keep_the_order_and_each_photos_answer(trained, birds, two_threads
     for number in (0, 13, 29):
         row = together.iloc[number]
         assert model.predict(row["path"]).iloc[0].tolist() == row.tolist()
+
+
+def test_memory_does_not_grow_with_the_photos_whose_embeddings_are_kept(two_threads):
+    method, _ = make("repmet", backbone="resnet18", image_size=32, embedding_width=8192)
+    predictor = predictor_for(method, list("abc"), Acceleration(CPU, True, True), None)
+    photos, kept, used = [np.zeros((8, 8, 3), np.uint8)] * 1200, [], []
+    for _, row in predictor.rows(photos, "", explain=True):
+        kept.append(row)
+        used.append(psutil.Process().memory_info().rss / 2**20)
+    assert max(used[600:]) - max(used[:600]) < 200
 
 
 def test_apples_gpu_is_chosen_where_it_is(monkeypatch):

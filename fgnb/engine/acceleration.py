@@ -5,6 +5,7 @@
 # %% auto #0
 __all__ = [
     "STEPS_THAT_REPAY_COMPILING",
+    "tidily",
     "choose_device",
     "has_bfloat16",
     "Acceleration",
@@ -13,7 +14,7 @@ __all__ = [
     "Replayed",
 ]
 
-# %% ../../nbs/engine/acceleration.ipynb #e70a7b6f
+# %% ../../nbs/engine/acceleration.ipynb #db6068d8
 import ctypes
 import platform
 import re
@@ -40,6 +41,21 @@ STEPS_THAT_REPAY_COMPILING = 8000
 _KEEPING, _RETURNING = {-1: -1, -4: 0}, {-1: 2**26, -3: 2**25, -4: 2**16}
 
 
+_GLIBC = platform.libc_ver()[0] == "glibc"
+
+
+def tidily(batches: Iterable[Item]) -> Iterator[Item]:
+    """The batches, with free memory given back after every 32.
+
+    A small result that is kept can split the hole that a large tensor left, so that the next one
+    does not fit. Left alone, such holes grow with the number of photos.
+    """
+    for number, batch in enumerate(batches, 1):
+        yield batch
+        if _GLIBC and number % 32 == 0:
+            ctypes.CDLL(None).malloc_trim(0)
+
+
 def _tune_malloc(options: dict[int, int]) -> None:
     for option, value in options.items():
         ctypes.CDLL(None).mallopt(option, value)
@@ -64,7 +80,7 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-# %% ../../nbs/engine/acceleration.ipynb #509b1560
+# %% ../../nbs/engine/acceleration.ipynb #544c18db
 @dataclass(frozen=True)
 class Acceleration:
     """How to run a model. With only a device given, every measure is off: this is `plain`."""
@@ -113,7 +129,7 @@ class Acceleration:
     @contextmanager
     def keeping_memory(self) -> Iterator[None]:
         """Within this block, glibc does not give freed memory back to the system."""
-        keeps = self.tuned and self.device.type == "cpu" and platform.libc_ver()[0] == "glibc"
+        keeps = self.tuned and self.device.type == "cpu" and _GLIBC
         try:
             _tune_malloc(_KEEPING if keeps else {})
             yield

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ["BATCH_SIZES", "ON_THE_CPU", "Size", "Outcome", "Predictor"]
 
-# %% ../../nbs/engine/prediction.ipynb #46924a2c
+# %% ../../nbs/engine/prediction.ipynb #b461a1c0
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from itertools import chain, islice
 from typing import Any
@@ -18,7 +18,7 @@ from torch import Tensor
 from ..data.photos import Source
 from ..data.reading import Result, prefetch, read_square, unless_failed
 from ..data.views import Heat
-from .acceleration import Acceleration, enough_memory
+from .acceleration import Acceleration, enough_memory, tidily
 from .folding import folded
 from .label_sets import LabelRule
 from .method import Explanation, Method
@@ -31,7 +31,7 @@ Size = tuple[int, int]
 Outcome = tuple[Source, Size | UserError]  # a photo, and its size or why it has none
 
 
-# %% ../../nbs/engine/prediction.ipynb #62f48e53
+# %% ../../nbs/engine/prediction.ipynb #80557b53
 class Predictor:
     """A method as it is now, with the names of its classes, on a device.
 
@@ -92,7 +92,7 @@ class Predictor:
         batches = prefetch(self._read, iter(lambda: list(islice(rest, self.batch_size)), []))
         count = len(photos) if isinstance(photos, Sized) else None
         with progress(description, count) as bar, self.acceleration.keeping_memory():
-            for result, count in self.acceleration.in_lanes(run, enumerate(batches)):
+            for result, count in self.acceleration.in_lanes(run, enumerate(tidily(batches))):
                 yield result
                 bar.update(count)
 

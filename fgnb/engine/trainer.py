@@ -14,7 +14,7 @@ __all__ = [
     "restore_optimiser",
 ]
 
-# %% ../../nbs/engine/trainer.ipynb #2750002d
+# %% ../../nbs/engine/trainer.ipynb #63cf4433
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -27,7 +27,7 @@ from torch import Tensor
 from ..data.augmentation import cut_windows, jitter_colours, move_objects, random_windows
 from ..data.loading import PhotoStore, shuffled_batches
 from ..data.reading import prefetch
-from .acceleration import Acceleration, Replayed
+from .acceleration import Acceleration, Replayed, tidily
 from .method import Batch, Detector, Method
 from .parallel import from_leader, team_losses
 from .team import Team
@@ -121,7 +121,7 @@ def seeded(device: torch.device, *key: int) -> Iterator[None]:
         yield
 
 
-# %% ../../nbs/engine/trainer.ipynb #78f719ee
+# %% ../../nbs/engine/trainer.ipynb #af87f187
 def epoch_batches(step: Step, photos: PhotoStore, labels: Tensor, team: Team) -> Iterator[Batch]:
     """Our share of every photo, shuffled and augmented by torch's random numbers, on the device."""
     recipe, acceleration = step.method.recipe, step.acceleration
@@ -132,7 +132,7 @@ def epoch_batches(step: Step, photos: PhotoStore, labels: Tensor, team: Team) ->
     def gather(indices: list[int]) -> list[Tensor]:
         return [acceleration.stage(source[team.share(indices)]) for source in (photos, labels)]
 
-    for staged in prefetch(gather, batches):
+    for staged in tidily(prefetch(gather, batches)):
         squares, targets = map(acceleration.fetch, staged)
         windows = random_windows(squares, recipe.view, recipe.zoom, recipe.padding)
         images = cut_windows(squares, windows, recipe.view)
