@@ -90,12 +90,13 @@ def folded(method: Method, acceleration: Acceleration) -> Method:
     method = deepcopy(method).eval()
     for parent in list(method.modules()):
         for name, network in list(parent.named_children()):
-            if not hasattr(network, "pretrained_cfg"):
+            if not hasattr(network, "pretrained_cfg") or hasattr(parent, "pretrained_cfg"):
                 continue
-            with suppress(TraceError):  # a network that cannot be traced stays as it is
-                network = fuse(network, inplace=True)
+            if any(isinstance(layer, nn.BatchNorm2d | nn.ReLU) for layer in network.modules()):
+                with suppress(TraceError):  # a network that cannot be traced stays as it is
+                    network = fuse(network, inplace=True)
             for layer in network.modules():
-                if acceleration.bfloat16 and type(layer) is nn.Conv2d:
+                if acceleration.bfloat16 and type(layer) in (nn.Conv2d, nn.Linear):
                     for kind, shared in list(layer.named_parameters()):
                         setattr(layer, kind, nn.Parameter(shared.bfloat16()))
             if isinstance(network, fx.GraphModule) and _can_fuse(acceleration):

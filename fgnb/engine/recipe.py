@@ -53,6 +53,8 @@ class Recipe(Settings):
     backbone: str = "resnet50.tv_in1k"
     pretrained: bool = True
     frozen_stride: int = Field(0, ge=0)  # the backbone's stages of up to this stride do not learn
+    frozen_stages: int = Field(0, ge=0)  # nor do this many of its first stages, or blocks
+    raw_maps: bool = False  # leaves a transformer's or a ConvNeXt's maps as timm gives them
     image_size: int = Field(448, ge=32)
     view_share: float = Field(448 / 600, ge=0.25, le=1)  # of the photo's side, that a view covers
     zoom: float = Field(0.0, ge=0, lt=1)  # training windows are 1 ± zoom times as wide
@@ -68,6 +70,7 @@ class Recipe(Settings):
     head_lr_factor: float = Field(1.0, gt=0)  # classifiers learn this many times faster
     schedule: Literal["steps", "cosine", "exponential", "constant"] = "steps"
     warmup: float = Field(0.0, ge=0, le=1)  # share of the run
+    averaging: float = Field(0.0, ge=0, le=1)  # the model is the mean over this last share of it
     momentum: float = Field(0.9, ge=0, lt=1)  # for AdamW, its first beta
     weight_decay: float = Field(1e-4, ge=0)
     decayed: Literal["all", "weights"] = "all"  # `weights` spares biases and normalisation

@@ -27,13 +27,14 @@ from typing import Any, Self
 import pandas as pd
 import safetensors.torch
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..data.finding import is_litter
 from ..errors import UserError
 from ..files import locked, to_csv, write_atomically
+from ..ideas.backbones import is_layer_normed
 
 FORMAT = 1
 MEASURES = {"top1": "top-1", "map": "mAP"}
@@ -79,6 +80,14 @@ class RunRecord(BaseModel):
     threshold: float | None = None  # for naming labels or boxes; None for one label a photo
     metrics: dict[str, int | float] = {}  # empty until the run has finished, and after enrolment
     enrolments: list[Enrolment] = []
+
+    @field_validator("recipe")
+    @classmethod
+    def _migrated(cls, recipe: dict[str, Any]) -> dict[str, Any]:
+        """A run that was saved without `raw_maps` learnt from its backbone's raw maps."""
+        if is_layer_normed(str(recipe.get("backbone"))):
+            recipe.setdefault("raw_maps", True)
+        return recipe
 
 
 # %% ../../nbs/engine/runs.ipynb #38d07678

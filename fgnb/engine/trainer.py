@@ -7,6 +7,7 @@ __all__ = [
     "make_optimiser",
     "Step",
     "seeded",
+    "update_average",
     "epoch_batches",
     "settle",
     "train_epoch",
@@ -69,6 +70,7 @@ class Step:
         self.optimiser = make_optimiser(method, acceleration)
         self.rates = [float(group["lr"]) for group in self.optimiser.param_groups]
         self.names: list[str] = []
+        self.average: dict[str, Tensor] = {}  # of the weights, late in the run
         self.losses: Callable[[Batch], dict[str, Tensor]] = method.losses
         if self.team.size > 1:
             self.losses = team_losses(method, self.team)
@@ -121,6 +123,16 @@ def seeded(device: torch.device, *key: int) -> Iterator[None]:
         yield
 
 
+# %% ../../nbs/engine/trainer.ipynb #b4079db9
+def update_average(step: Step, count: int) -> None:
+    """Add the present weights to the mean, of which they are number `count`, from 1."""
+    for name, tensor in step.method.weights().items():
+        if tensor.is_floating_point():
+            step.average[name] = (
+                step.average[name].lerp_(tensor, 1 / count) if count > 1 else tensor.clone()
+            )
+
+
 # %% ../../nbs/engine/trainer.ipynb #af87f187
 def epoch_batches(step: Step, photos: PhotoStore, labels: Tensor, team: Team) -> Iterator[Batch]:
     """Our share of every photo, shuffled and augmented by torch's random numbers, on the device."""
@@ -162,13 +174,18 @@ def train_epoch(
     """Train for one epoch, counted from 1, and give the mean of each loss term and gauge."""
     recipe, device = step.method.train().recipe, step.acceleration.device
     steps = math.ceil(len(labels) / recipe.batch_size)
+    averaged_from = round((1 - recipe.averaging) * recipe.epochs * steps)
     autotuned = torch.backends.cudnn.flags(enabled=True, benchmark=step.acceleration.tuned)
     with seeded(device, recipe.seed, epoch), autotuned, step.acceleration.keeping_memory():
         totals = torch.zeros((), device=device)
         batches = epoch_batches(step, photos, labels, step.team)
         for index, batch in enumerate(batches, (epoch - 1) * steps):
             totals = totals + step(batch, recipe.lr_factor(index, recipe.epochs * steps))
+            if index >= averaged_from:
+                update_average(step, index - averaged_from + 1)
             tick()
+    if epoch == recipe.epochs:
+        step.method.load_weights(step.method.weights() | step.average)
     means = dict(zip(step.names, (step.team.total(totals) / steps).tolist(), strict=True))
     sound = torch.stack([tensor.isfinite().all() for tensor in step.method.weights().values()])
     if not (math.isfinite(sum(means.values())) and sound.all()):
@@ -184,8 +201,8 @@ def train_epoch(
 
 # %% ../../nbs/engine/trainer.ipynb #4d1629dd
 def optimiser_state(step: Step) -> dict[str, Tensor]:
-    """The optimiser's tensors, keyed as `optimiser/PARAMETER/KIND`."""
-    return {
+    """Its tensors as `optimiser/PARAMETER/KIND`, and any mean of weights as `average/NAME`."""
+    return {f"average/{name}": tensor for name, tensor in step.average.items()} | {
         f"optimiser/{name}/{kind}": tensor
         for name, parameter in step.method.named_parameters()
         for kind, tensor in step.optimiser.state.get(parameter, {}).items()
@@ -194,7 +211,11 @@ def optimiser_state(step: Step) -> dict[str, Tensor]:
 
 def restore_optimiser(step: Step, saved: dict[str, Tensor]) -> None:
     for key, tensor in saved.items():
-        if key.startswith("optimiser/"):
+        if key.startswith("average/"):
+            step.average[key.removeprefix("average/")] = tensor.to(
+                step.acceleration.device, copy=True
+            )
+        elif key.startswith("optimiser/"):
             _, name, kind = key.split("/")
             parameter = step.method.get_parameter(name)
             like = tensor if kind == "step" else parameter

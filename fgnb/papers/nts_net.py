@@ -22,7 +22,6 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from ..engine.method import Batch, Method, Prediction, Published
-from ..ideas.backbones import Backbone
 from ..ideas.crops import crop_boxes
 from ..ideas.navigator import Navigator, Proposals
 from ..ideas.ranking import listwise_loss, pointwise_loss, ranking_loss, true_class_confidence
@@ -91,7 +90,7 @@ class NTSNet(Method):
 
     def __init__(self, recipe: NTSRecipe, num_classes: int) -> None:
         super().__init__(recipe, num_classes)
-        self.backbone = Backbone(recipe.backbone, recipe.pretrained, (-1,), recipe.frozen_stride)
+        self.backbone = baseline.backbone_for(recipe)
         self.crop_backbone = recipe.twin(self.backbone)
         channels = self.backbone.channels
         self.navigator = Navigator(

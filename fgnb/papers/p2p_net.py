@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from ..engine.method import Batch, Explanation, Method, Prediction, Published
 from ..ideas.alignment import Aligner, reorder
-from ..ideas.backbones import Backbone
 from ..ideas.crops import crop_boxes
 from ..ideas.curriculum import Reading, StageHeads, classifier, curriculum_loss
 from ..ideas.navigator import Navigator, Proposals
@@ -102,7 +101,7 @@ class P2PNet(Method):
     def __init__(self, recipe: P2PRecipe, num_classes: int) -> None:
         super().__init__(recipe, num_classes)
         stages = (-3, -2, -1) if recipe.curriculum else (-1,)
-        self.backbone = Backbone(recipe.backbone, recipe.pretrained, stages, recipe.frozen_stride)
+        self.backbone = baseline.backbone_for(recipe, stages)
         if recipe.normalisation == "half":
             self.backbone.mean.fill_(0.5)
             self.backbone.std.fill_(0.5)

@@ -131,7 +131,7 @@ QUICK = PAPER.changed(
 def backbone_and_reader(recipe: RARLRecipe) -> tuple[Backbone, Reader]:
     is_vgg = recipe.backbone.startswith("vgg")
     stage = -2 if is_vgg else -1
-    backbone = Backbone(recipe.backbone, recipe.pretrained, (stage,), recipe.frozen_stride)
+    backbone = baseline.backbone_for(recipe, (stage,))
     shape = recipe.bins, recipe.width
     reader = Reader(backbone.channels, *shape, recipe.lstm, recipe.gate_bias, recipe.standardise)
     if is_vgg and recipe.pretrained and shape == (7, 4096):

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from ..engine.method import Batch, Explanation, Method, Prediction, Published
 from ..engine.recipe import Recipe
-from ..ideas.backbones import Backbone
 from ..ideas.mixture import Geometry, MixtureHead, new_representatives, squared_distances
 from . import baseline
 
@@ -107,7 +106,7 @@ class RepMet(Method):
 
     def __init__(self, recipe: MixtureRecipe, num_classes: int) -> None:
         super().__init__(recipe, num_classes)
-        self.backbone = Backbone(recipe.backbone, recipe.pretrained, (-1,), recipe.frozen_stride)
+        self.backbone = baseline.backbone_for(recipe)
         self.head = recipe.mixture_head(self.backbone.channels, num_classes)
 
     def features(self, images: Tensor) -> Tensor:

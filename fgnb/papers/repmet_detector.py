@@ -17,7 +17,6 @@ from torchvision.ops import box_area
 
 from ..data.views import View
 from ..engine.method import Batch, Detector, Prediction, Published
-from ..ideas.backbones import Backbone
 from ..ideas.deformable import deform
 from ..ideas.mixture import Geometry, LinearHead, MixtureHead
 from ..ideas.rcnn import Proposer, Pyramid, RegionReader, hardest, match
@@ -99,8 +98,8 @@ class RepMetDetector(Detector):
 
     def __init__(self, recipe: DetectorRecipe, num_classes: int) -> None:
         super().__init__(recipe, num_classes)
-        stages, frozen = tuple(range(-recipe.levels, 0)), (recipe.frozen_stride, recipe.frozen_norm)
-        self.backbone = Backbone(recipe.backbone, recipe.pretrained, stages, *frozen)
+        stages = tuple(range(-recipe.levels, 0))
+        self.backbone = baseline.backbone_for(recipe, stages, recipe.frozen_norm)
         if recipe.deformable:
             deform(self.backbone.net)
         strides = self.backbone.strides

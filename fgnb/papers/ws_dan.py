@@ -17,7 +17,6 @@ __all__ = [
 # %% ../../nbs/papers/ws_dan.ipynb #a3fe294b
 import math
 from collections import OrderedDict
-from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -80,10 +79,7 @@ QUICK = PAPER.changed(
 # %% ../../nbs/papers/ws_dan.ipynb #66336a7f
 def backbone_and_attention(recipe: WSDANRecipe) -> tuple[Backbone, nn.Module]:
     """The backbone, and a layer whose first `num_maps` channels, after a ReLU, are the maps."""
-    create = partial(
-        Backbone, recipe.backbone, recipe.pretrained, frozen_stride=recipe.frozen_stride
-    )
-    backbone, count = create(), recipe.num_maps
+    backbone, count = baseline.backbone_for(recipe), recipe.num_maps
     if recipe.attention == "channels":
         if count > backbone.channels:
             raise UserError(f"'{recipe.backbone}' has {backbone.channels} channels: too few maps.")
@@ -91,7 +87,7 @@ def backbone_and_attention(recipe: WSDANRecipe) -> tuple[Backbone, nn.Module]:
     borrows = recipe.attention == "auto" and recipe.backbone.partition(".")[0] == "inception_v3"
     whole = backbone
     if borrows:
-        backbone = create(stages=(-2,))
+        backbone = baseline.backbone_for(recipe, (-2,))
     convolution = nn.Conv2d(backbone.channels, count, 1, bias=False)
     layer = nn.Sequential(OrderedDict(conv=convolution, bn=nn.BatchNorm2d(count, eps=1e-3)))
     if borrows:
