@@ -179,7 +179,8 @@ def describe_device(device: torch.device) -> str:
         return "Apple GPU (MPS)"
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.+)", info.read_text() if info.exists() else "")
-    return f"{model[1] if model else platform.machine()} CPU, {torch.get_num_threads()} threads"
+    name, threads = model[1] if model else platform.machine(), torch.get_num_threads()
+    return f"{name} CPU, {threads} thread{'s' * (threads > 1)}"
 
 
 # %% ../../nbs/engine/acceleration.ipynb #58b0241e
