@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lab export check
+.PHONY: demo test test-full lab docs pages export check
 
 demo: .venv/.dev
 	"$(BIN)/fgnb" replicate nts-net
@@ -12,6 +12,22 @@ demo: .venv/.dev
 test: .venv/.dev
 	OMP_NUM_THREADS=1 "$(BIN)/nbdev-test" --n-workers 2
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses 2 --dist loadfile
+
+test-full: .venv/.dev
+	"$(BIN)/pytest" -m full --capture=no tests/test_full.py
+
+# Without Quarto on the PATH, nbdev would start an installer under sudo.
+docs: .venv/.dev
+	@command -v quarto > /dev/null || { \
+	  echo "The site needs Quarto. Install it from https://quarto.org/docs/get-started/, or run"; \
+	  echo "  micromamba create -y -p .venv/quarto -c conda-forge quarto"; \
+	  echo "  micromamba run -p .venv/quarto make docs"; exit 1; } >&2
+	"$(BIN)/nbdev-docs"
+	"$(BIN)/pytest" --quiet -m site tests/test_site.py
+	@echo "The site starts at $(CURDIR)/_docs/index.html"
+
+pages: .venv/.dev
+	"$(BIN)/python" -c "from fgnb.book.pages import refresh; print(*refresh(), sep='\n')"
 
 lab: .venv/.dev .venv/.lab
 	"$(BIN)/jupyter" lab --allow-root nbs/index.ipynb

@@ -52,7 +52,7 @@ _PAPER_HELP = "nts-net, p2p-net, ws-dan, rarl, repmet, repmet-detector or baseli
 _ABLATED = ("nts-net", "p2p-net", "ws-dan", "rarl", "repmet")
 _Run = Annotated[Path, Argument(help="A run folder.")]
 _Recipe = Annotated[
-    str | None, Option(help="paper, fast (the default on a GPU) or quick (the default on a CPU).")
+    str | None, Option(help="paper, fast (default on a GPU), quick (on a CPU) or best.")
 ]
 _Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")

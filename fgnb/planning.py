@@ -22,7 +22,7 @@ from .engine.plan import Plan
 from .engine.recipe import Recipe, runtime_from
 from .errors import UserError, some
 from .files import marked
-from .papers.baseline import Baseline
+from .papers.baseline import Baseline, recipe_beside
 from .papers.catalogue import METHODS, find_method
 from .settings import paths
 
@@ -124,7 +124,8 @@ def plan_replication(
         group = [plan]
         if not issubclass(plan.method, Baseline | Detector):  # a detector's is among its controls
             folder = plan.folder.with_name(f"{paper}-baseline")
-            group.append(replace(plan, method=Baseline, recipe=plan.recipe.shared(), folder=folder))
+            recipe = recipe_beside(plan.recipe)
+            group.append(replace(plan, method=Baseline, recipe=recipe, folder=folder))
         for name, changes in plan.method.controls.items():
             if (recipe := plan.recipe.changed(changes)) != plan.recipe:
                 folder = plan.folder.with_name(f"{paper}-{name.replace(' ', '-')}")

@@ -20,10 +20,10 @@ from fgnb.papers.catalogue import METHODS
 STEADY = {"ws-dan": {"crop": "none", "drop": "none"}, "rarl": {"sigma": 1e-4, "policy_weight": 0}}
 
 
-def steps(paper, team):
+def steps(paper, team, **changes):
     """Losses and weights after two batches of five, taken whole and in shares of three and two."""
     settings = {"dropout": 0, "lr": 1e-4, "optimiser": "sgd", "image_size": 96}
-    method, _ = make(paper, **settings | STEADY.get(paper, {}))
+    method, _ = make(paper, **settings | STEADY.get(paper, {}) | changes)
     side, plain = method.recipe.view_side, Acceleration(CPU)
     alone, shared = Step(deepcopy(method), plain), Step(method, replace(plain, team=team))
     batch, mine = Batch(torch.rand(5, 3, side, side), torch.arange(5) % 3), team.share([*range(5)])
@@ -65,4 +65,6 @@ if __name__ == "__main__":
         found = {"runs": runs(paper, voc if method.multilabel == "prefers" else birds)}
         if method.fixed_shapes:
             found["steps"] = steps(paper, team)
+        if paper == "baseline":
+            found["discriminant"] = steps(paper, team, discriminant=True)
         torch.save(found, f"{paper}-{team.rank}.pt")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import ROOT, TINY, contents, narrow, program
+from PIL import Image
 
 from fgnb.engine.fitting import fit
 from fgnb.engine.runs import Run
@@ -27,6 +28,8 @@ def row_of(result, name):
 def test_a_notebook_reports_the_scores_of_its_runs(paper, published, birds, voc):
     data = voc if paper == "rarl" else birds
     parameters = {"data": data, "out": "study", "seeds": 2, "variant_seeds": 1}
+    if paper == "repmet":
+        parameters |= {"data": "toy", "few_shot": "repmet", "episodes": 4, "shots": 5}
     flags = [w for pair in (parameters | SMALL | narrow(paper)).items() for w in ("-p", *pair)]
     notebook = ROOT / "nbs" / "experiments" / f"ablate_{paper.replace('-', '_')}.ipynb"
     done = program("papermill", notebook, "out.ipynb", *flags)
@@ -43,6 +46,14 @@ def test_a_notebook_reports_the_scores_of_its_runs(paper, published, birds, voc)
     assert result["claims"][0]["lead"] == pytest.approx(whole["score"] - baseline["score"])
     page = Path("study/ablation.html").read_text()
     assert f"<td>{published}</td>" in page and "not the paper&#x27;s data" in page
+    if paper == "rarl":
+        both = row_of(result, "Both scales")
+        assert both["metrics"]["map"] == pytest.approx(both["score"])
+    if paper == "repmet":
+        ours, *others = (row for row in result["few_shot"]["rows"] if not row["fine_tuned"])
+        leads = [ours["top1"] - row["top1"] for row in others if row["classes"] == "unseen"]
+        assert [claim["lead"] for claim in result["few_shot_claims"]] == pytest.approx(leads)
+        assert "<td>Trained representatives</td>" in page
 
 
 def test_the_command_skips_finished_runs_and_shares_equal_ones(birds):
@@ -56,6 +67,16 @@ def test_the_command_skips_finished_runs_and_shares_equal_ones(birds):
     assert len(list(Path("study").glob("*/seed-0"))) == 8 and contents(earlier.folder) == before
     assert row_of(result, "K = 2")["published"] == 87.3
     assert "leave out the spread over seeds" in done.stdout and "The Teacher helps" in done.stdout
+
+
+def test_the_front_page_picture():
+    notebook = ROOT / "nbs" / "experiments" / "side_by_side.ipynb"
+    parameters = json.dumps({"settings": SMALL | {"batch_size": 64}, "out": "runs"})
+    done = program("papermill", notebook, "out.ipynb", "-y", parameters)
+    assert done.returncode == 0, done.stderr
+    assert len([Run.open(folder).headline for folder in Path("runs").iterdir()]) == 5
+    fifths = np.array_split(np.asarray(Image.open("five.png").convert("L")), 5, axis=1)
+    assert all((fifth < 250).mean() > 0.5 for fifth in fifths)  # each panel holds the picture
 
 
 def test_every_gpu_is_used_unless_one_is_named(monkeypatch):

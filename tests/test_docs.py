@@ -2,14 +2,21 @@
 
 import json
 import re
+import shutil
 
+import numpy as np
 import pytest
-from conftest import ROOT
+from conftest import ROOT, TINY
 
+import fgnb
+from fgnb.ablation.report import claim_table
+from fgnb.book.pages import refresh
+from fgnb.book.published import targets
+from fgnb.data.sources import FOLDERS
 from fgnb.engine.recipe import Runtime, shown
 from fgnb.engine.runs import Run
 from fgnb.papers.catalogue import METHODS
-from fgnb.report.few_shot import read_result, table
+from fgnb.report.markup import blocks
 
 GUIDE = ROOT / "nbs" / "guide"
 QUOTED = {
@@ -27,22 +34,73 @@ def text(file):
     return file.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", GUIDE / "results.md"])
-def test_scores_match_the_records(page):
-    runs = [Run.open(folder) for folder in (ROOT / "results").glob("*-quick/*")]
-    if page.name == "README.md":  # has the headline figures only
-        runs = [run for run in runs if not run.record.data.held_out]
-    assert runs
-    for run in runs:
-        record, metrics, key = run.record, run.metrics, run.measure
-        assert len(run.history) == record.recipe["epochs"]
-        assert (
-            f"| {record.recipe['backbone'].partition('.')[0]} | {record.recipe['epochs']} | "
-            f"{record.seconds / 60:.1f} min | {metrics[key]:.1f} | "
-            f"{metrics[f'{key}_low']:.1f} to {metrics[f'{key}_high']:.1f} |"
-        ) in text(page)
-        for key in metrics.keys() & QUOTED:
-            assert f"{metrics[key]:.1f}" in text(GUIDE / "results.md")
+def test_the_made_parts_of_the_manual_are_current():
+    assert refresh(ROOT, write=False) == [], "run `make pages`"
+
+
+def test_a_changed_record_makes_its_pages_stale(tmp_path):
+    for folder in ("results", "nbs/guide"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("runs"))
+    shutil.copy(ROOT / "README.md", tmp_path)
+    file = tmp_path / "results" / "cub40-best" / "baseline" / "run.json"
+    record = json.loads(text(file))
+    record["metrics"]["top1"] = 12.34
+    file.write_text(json.dumps(record))
+    assert {page.name for page in refresh()} == {"README.md", "results.md", "accuracy.png"}
+    assert "| 12.3 |" in text(tmp_path / "README.md") and not refresh()
+
+
+def test_quoted_measures_match_the_records():
+    for run in map(Run.open, (ROOT / "results").glob("*-quick/*")):
+        for key in run.metrics.keys() & QUOTED:
+            assert f"{run.metrics[key]:.1f}" in text(GUIDE / "results.md")
+
+
+@pytest.mark.parametrize("paper", ["nts-net", "p2p-net", "ws-dan", "rarl", "repmet"])
+def test_a_recorded_study_follows_from_its_runs_and_is_in_its_chapter(paper):
+    folder = ROOT / "results" / "ablations" / paper
+    study = json.loads(text(folder / "ablation.json"))
+    for row in study["rows"]:
+        runs = [Run.open(folder / name) for name in row["runs"]]
+        assert all(len(run.history) == run.record.recipe["epochs"] for run in runs)
+        assert len(runs) == 3 or row["variant"] not in ("Whole", "Baseline")
+        keys = runs[0].metrics.keys() & {"top1", "top1_one_pass", "map"}
+        means = [np.mean([run.metrics[key] for run in runs]) for key in keys]
+        assert "metrics" in row or pytest.approx(row["score"]) in means
+    cells = json.loads(text(ROOT / "nbs" / "papers" / f"{paper.replace('-', '_')}.ipynb"))["cells"]
+    assert blocks(claim_table(study["claims"])) in "".join(
+        cells[-1]["outputs"][0]["data"]["text/html"]
+    )
+
+
+def test_the_guides_own_paper_trains(birds, monkeypatch):
+    (code,) = re.findall(r"```python\n(.*?)```", text(GUIDE / "adding_a_paper.md"), re.S)
+    exec(code, names := {})
+    monkeypatch.setitem(METHODS, "peak", names["Peak"])
+    run = fgnb.train("peak", birds, "run", **TINY, peak_share=0.2)
+    assert fgnb.evaluate(run, birds) == run.metrics and run.record.recipe["peak_share"] == 0.2
+
+
+def test_only_a_papers_own_setup_fills_a_benchmarks_row():
+    def record(paper, benchmark, **changes):
+        recipe = METHODS[paper].recipe_for("paper", benchmark).changed(changes).model_dump()
+        data = {"name": benchmark.lower(), "benchmark": benchmark, "held_out": []}
+        return {"paper": paper, "recipe": recipe, "data": data}
+
+    detector = record("repmet-detector", "ImageNet-LOC", novel="imagenet-loc")
+    detector["data"] |= {"benchmark": None, "held_out": ["n1"]}
+    rows = [{"shots": 5, "pooled_ap": score} for score in (60, 50)]
+    records = [
+        record("ws-dan", "Dogs", seed=4, accumulate=2) | {"metrics": {"top1": 91}},
+        record("ws-dan", "Dogs", lr=0.1) | {"metrics": {"top1": 1}},
+        record("ws-dan", "Cars") | {"metrics": {}},  # unfinished
+        record("rarl", "VOC 2007") | {"metrics": {"map": 2}},  # one scale
+        record("rarl", "COCO 2014") | {"rows": [{}, {"metrics": {"top3_class_f1": 65}}]},
+        {"run": detector, "protocol": {"ways": 5}, "rows": rows},
+    ]
+    filled = {each.figure.score: found for each in targets() if (found := each.measured(records))}
+    assert filled == {92.2: [91], 66.2: [65], 68.8: [60]}
+    assert {each.data for each in targets()} <= set(FOLDERS)
 
 
 @pytest.mark.parametrize("paper", [name for name in METHODS if name != "baseline"])
@@ -50,14 +108,6 @@ def test_the_recorded_run_has_todays_recipe(paper):
     quick, folders = METHODS[paper].recipes["quick"], [*(ROOT / "results").glob(f"*-quick/{paper}")]
     recipes = [Run.open(folder).record.recipe | {"novel": "none"} for folder in folders]
     assert {type(quick)().changed(recipe) for recipe in recipes} == {quick}
-
-
-@pytest.mark.parametrize("file", sorted((ROOT / "results").glob("*/*/few-shot.json")))
-def test_few_shot_tables_match_the_records(file):
-    result, page = read_result(file), text(GUIDE / "few_shot.md")
-    assert result["run"]["recipe"] == Run.open(file.parent).record.recipe
-    for key in result["rows"][0].keys() & {"top1", "pooled_ap", "map"}:
-        assert all(f"| {' | '.join(row)} |" in page for row in table(result, key).values)
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "results" / "speed").glob("*.json")))

@@ -38,7 +38,7 @@ def assert_same(run, unbroken):
 @pytest.mark.parametrize("paper", METHODS)
 def test_a_run_that_is_killed_after_every_write_ends_as_an_unbroken_one(paper, birds, voc):
     data = voc if METHODS[paper].multilabel == "prefers" else birds
-    settings, real = SMALL | narrow(paper) | {"accumulate": 2}, Path.replace
+    settings, real = SMALL | narrow(paper) | {"accumulate": 2, "averaging": 0.8}, Path.replace
     unbroken, written = fgnb.train(paper, data, "unbroken", **settings), set()
 
     def dying(partial, target):

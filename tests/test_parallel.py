@@ -35,9 +35,11 @@ def found(folder, paper, key):
     return [torch.load(folder / f"{paper}-{rank}.pt")[key] for rank in (0, 1)]
 
 
-@pytest.mark.parametrize("paper", CLASSIFIERS)
-def test_shares_of_a_batch_teach_what_the_whole_batch_does(folder, paper):
-    (first, alone), (second, _) = found(folder, paper, "steps")
+@pytest.mark.parametrize(
+    ("paper", "key"), [*((paper, "steps") for paper in CLASSIFIERS), ("baseline", "discriminant")]
+)
+def test_shares_of_a_batch_teach_what_the_whole_batch_does(folder, paper, key):
+    (first, alone), (second, _) = found(folder, paper, key)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, alone, rtol=1e-3, atol=1e-4)
 

@@ -16,7 +16,7 @@ from ..engine.recipe import shown
 from ..engine.runs import Run
 from ..engine.spreading import devices_for, fit_all
 from ..errors import UserError
-from ..papers.baseline import Baseline
+from ..papers.baseline import Baseline, recipe_beside
 from ..planning import plan_run
 
 
@@ -41,7 +41,7 @@ def _plans(whole: Plan, variant: Variant, seeds: int, variant_seeds: int) -> lis
     changes = [f"{key}={shown(new)}" for key, (new, _) in recipe.differences(whole.recipe).items()]
     name = ",".join(["baseline"] * variant.baseline + changes) or "whole"
     plan = replace(whole, method=Baseline) if variant.baseline else whole
-    recipe = recipe.shared() if variant.baseline else recipe
+    recipe = recipe_beside(recipe) if variant.baseline else recipe
     return [
         replace(
             plan,

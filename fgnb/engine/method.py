@@ -50,6 +50,7 @@ class Published(NamedTuple):
     benchmark: str
     score: float  # per cent
     measure: str = "top1"  # the key of our own metric that it answers to
+    changes: Mapping[str, Any] = {}  # from the `paper` recipe to that model
 
 
 # %% ../../nbs/engine/method.ipynb #3f18eb83
@@ -62,7 +63,7 @@ class Method(nn.Module, ABC):
     name: ClassVar[str]  # as users type it
     title: ClassVar[str]
     citation: ClassVar[str] = ""
-    recipes: ClassVar[Mapping[str, Recipe]]  # paper, fast and quick
+    recipes: ClassVar[Mapping[str, Recipe]]  # paper, fast, quick and best
     paper_on: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # how `paper` differs, by benchmark
     published: ClassVar[tuple[Published, ...]] = ()
     finds: ClassVar[Literal["parts", "object", "classes"]] = "parts"  # what any regions are
@@ -99,6 +100,9 @@ class Method(nn.Module, ABC):
 
     def start_from(self, labels: Tensor) -> None:
         """Start each sigmoid at its class's share of all training photos' labels."""
+        for head in self.heads.values():
+            if self.recipe.zero_heads and isinstance(head, nn.Linear):
+                nn.init.zeros_(head.weight)
         if labels.ndim == 2 and self.recipe.output == "sigmoid":
             shares = ((labels == 1).sum(dim=0) + 1) / (len(labels) + 2)
             for head in self.heads.values():

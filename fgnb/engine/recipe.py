@@ -68,6 +68,7 @@ class Recipe(Settings):
     optimiser: Literal["sgd", "adamw"] = "sgd"
     lr: float = Field(0.001, gt=0)
     head_lr_factor: float = Field(1.0, gt=0)  # classifiers learn this many times faster
+    zero_heads: bool = False  # linear classifiers start at zero, with no noise to unlearn
     schedule: Literal["steps", "cosine", "exponential", "constant"] = "steps"
     warmup: float = Field(0.0, ge=0, le=1)  # share of the run
     averaging: float = Field(0.0, ge=0, le=1)  # the model is the mean over this last share of it
@@ -106,10 +107,6 @@ class Recipe(Settings):
     def output(self) -> Literal["sigmoid", "softmax"]:
         """What turns logits into probabilities, on multi-label data."""
         return "sigmoid"
-
-    def shared(self) -> "Recipe":
-        """The settings that belong to no paper: this recipe for a plain baseline."""
-        return Recipe(**self.model_dump(include=set(Recipe.model_fields)))
 
     def lr_factor(self, step: int, steps: int) -> float:
         """What the learning rate is multiplied by at `step`, from 0, of `steps` in all."""

@@ -11,6 +11,7 @@ __all__ = [
     "RunRecord",
     "reading",
     "Run",
+    "saved_scores",
     "existing_run",
     "writing",
 ]
@@ -18,12 +19,13 @@ __all__ = [
 # %% ../../nbs/engine/runs.ipynb #0fddedcc
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 import safetensors.torch
 import torch
@@ -32,6 +34,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..data.finding import is_litter
+from ..data.records import Records
 from ..errors import UserError
 from ..files import locked, to_csv, write_atomically
 from ..ideas.backbones import is_layer_normed
@@ -128,6 +131,7 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, float]:
+        """Its scores by name, with rates in per cent."""
         return self.record.metrics
 
     @property
@@ -181,6 +185,15 @@ class Run:
             if "crc32" in notes and notes["crc32"] != _checksum(tensors):
                 raise ValueError("its checksum is wrong")
             yield tensors, notes
+
+
+# %% ../../nbs/engine/runs.ipynb #03d0703d
+def saved_scores(runs: Sequence[Run]) -> tuple[np.ndarray, np.ndarray]:
+    """The mean `(N, C)` scores of multi-label runs on the same photos, and the targets."""
+    tables = [run.table("predictions") for run in runs]
+    truth = Records("", runs[0].folder, tables[0].assign(labels=tables[0]["truth"]))
+    scores = np.mean([np.stack(table["scores"]) for table in tables], axis=0)
+    return scores, truth.targets(runs[0].record.classes)
 
 
 # %% ../../nbs/engine/runs.ipynb #e6ab2f1f

@@ -188,7 +188,8 @@ class Backbone(nn.Module):
         if self.tokens:
             maps = _token_maps(self.net, normalised, self.strides)
         else:
-            maps = [self.channels_first(features) for features in self.net(normalised)]
+            maps = self.net(normalised)
+        maps = [self.channels_first(features) for features in maps]
         if self.standardises:
             return [F.layer_norm(m.movedim(1, 3), m.shape[1:2]).movedim(3, 1) for m in maps]
         return maps

@@ -9,6 +9,7 @@ __all__ = [
     "PAPER",
     "FAST",
     "QUICK",
+    "BEST",
     "NTSRecipe",
     "Look",
     "NTSNet",
@@ -60,6 +61,7 @@ QUICK = PAPER.changed(
     | _OURS
     | {"num_proposals": 3, "num_parts": 3, "crop_share": 5 / 7, "detail": 2}
 )
+BEST = FAST.changed(baseline.MODERN | {"detail": 2, "num_proposals": 3, "num_parts": 3})
 
 
 # %% ../../nbs/papers/nts_net.ipynb #37d82686
@@ -77,11 +79,11 @@ class NTSNet(Method):
         "Yang, Luo, Wang, Hu, Gao and Wang, Learning to Navigate for Fine-grained Classification, "
         "ECCV 2018"
     )
-    recipes = {"paper": PAPER, "fast": FAST, "quick": QUICK}
+    recipes = {"paper": PAPER, "fast": FAST, "quick": QUICK, "best": BEST}
     published = (
-        Published("NTS-Net, no Teacher", "CUB", 83.3),
-        Published("NTS-Net, K = 0", "CUB", 85.3),
-        Published("NTS-Net, K = 2", "CUB", 87.3),
+        Published("NTS-Net, no Teacher", "CUB", 83.3, changes={"teacher": False}),
+        Published("NTS-Net, K = 0", "CUB", 85.3, changes={"num_parts": 0}),
+        Published("NTS-Net, K = 2", "CUB", 87.3, changes={"num_parts": 2}),
         Published("NTS-Net, K = 4", "CUB", 87.5),
         Published("NTS-Net, K = 4", "Aircraft", 91.4),
         Published("NTS-Net, K = 4", "Cars", 93.9),

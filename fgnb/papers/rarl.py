@@ -7,6 +7,7 @@ __all__ = [
     "PAPER",
     "FAST",
     "QUICK",
+    "BEST",
     "VOC_AP",
     "squared_errors",
     "rewards",
@@ -125,6 +126,7 @@ QUICK = PAPER.changed(
     | {"zoom": 0.1, "epochs": 3, "lr": 5e-5, "head_lr_factor": 40, "reader_lr_factor": 8}
     | {"sigma": 0.3, "dropout": 0.2, "bins": 1, "width": 512, "mirror": "photo"}
 )
+BEST = QUICK.changed(baseline.MODERN | {"image_size": 336})
 
 
 # %% ../../nbs/papers/rarl.ipynb #aad51771
@@ -160,7 +162,7 @@ class RARL(Method):
         "Chen, Wang, Li and Lin, Recurrent Attentional Reinforcement Learning for Multi-label "
         "Image Recognition, AAAI 2018"
     )
-    recipes = {"paper": PAPER, "fast": FAST, "quick": QUICK}
+    recipes = {"paper": PAPER, "fast": FAST, "quick": QUICK, "best": BEST}
     published = (
         Published(_HEADLINE, "VOC 2007", 92.0, "map"),
         Published(_HEADLINE, "COCO 2014", 66.2, "top3_class_f1"),

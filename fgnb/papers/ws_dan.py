@@ -8,6 +8,7 @@ __all__ = [
     "PAPER",
     "FAST",
     "QUICK",
+    "BEST",
     "WSDANRecipe",
     "backbone_and_attention",
     "Glance",
@@ -74,6 +75,7 @@ FAST = PAPER.changed(baseline.FAST.model_dump() | _OURS | {"feature_scale": 10})
 QUICK = PAPER.changed(
     baseline.QUICK.model_dump() | _OURS | {"backbone": "resnet34.tv_in1k", "detail": 2}
 )
+BEST = FAST.changed(baseline.MODERN | {"detail": 2})
 
 
 # %% ../../nbs/papers/ws_dan.ipynb #66336a7f
@@ -110,7 +112,7 @@ class WSDAN(Method):
         "Hu, Qi, Huang and Lu, See Better Before Looking Closer: Weakly Supervised Data "
         "Augmentation Network for Fine-Grained Visual Classification, 2019"
     )
-    recipes = {"paper": PAPER, "fast": FAST, "quick": QUICK}
+    recipes = {"paper": PAPER, "fast": FAST, "quick": QUICK, "best": BEST}
     paper_on = {  # 80,000 steps on each
         "Aircraft": {"epochs": 144},
         "Cars": {"epochs": 118},

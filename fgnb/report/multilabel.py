@@ -12,17 +12,10 @@ import numpy as np
 import pandas as pd
 from IPython.display import HTML
 
-from ..data.records import Records
 from ..engine.method import Published
-from ..engine.runs import Run
+from ..engine.runs import Run, saved_scores
 from ..metrics.multilabel import interval, resampled_map
 from .tables import HEADINGS, ONE_SEED, as_html, beside_published, lead, measured
-
-
-def _draws(run: Run) -> np.ndarray:
-    table = run.table("predictions")
-    truth = Records("", run.folder, table.assign(labels=table["truth"]))
-    return resampled_map(np.stack(table["scores"]), truth.targets(run.record.classes))
 
 
 def comparison(title: str, other: str, gap: float, gaps: np.ndarray) -> str:
@@ -33,7 +26,7 @@ def comparison(title: str, other: str, gap: float, gaps: np.ndarray) -> str:
 def scores(runs: dict[str, Run], published: Sequence[Published]) -> HTML:
     """Measured and published mAP."""
     (title, run), *others = runs.items()
-    rows, ours = [], _draws(run)
+    rows, ours = [], resampled_map(*saved_scores([run]))
     for name, each in runs.items():
         row, f1 = measured(name, each), each.metrics["top3_class_f1"]
         row["Setup"] += ", ten views" * (each.record.recipe.get("views") == 10)
@@ -42,10 +35,10 @@ def scores(runs: dict[str, Run], published: Sequence[Published]) -> HTML:
         )
         cells = list(row.items())
         rows.append(dict([*cells[:5], (HEADINGS["top3_class_f1"], f"{f1:.1f}"), *cells[5:]]))
-    verdicts = [
-        comparison(title, name, run.metrics["map"] - other.metrics["map"], ours - _draws(other))
-        for name, other in others
-    ]
+    verdicts = []
+    for name, other in others:
+        gaps = ours - resampled_map(*saved_scores([other]))
+        verdicts.append(comparison(title, name, run.metrics["map"] - other.metrics["map"], gaps))
     kinds = (
         "mAP is VOC 2007's, of 11 points. {title}'s all-point mAP is {map_all_point:.1f}, and its "
         "uninterpolated one {map_uninterpolated:.1f}.".format(title=title, **run.metrics)

@@ -8,6 +8,7 @@ __all__ = [
     "ONE_SEED",
     "as_html",
     "heading",
+    "setup",
     "measured",
     "comparison",
     "lead",
@@ -21,8 +22,9 @@ __all__ = [
 ]
 
 # %% ../../nbs/report/tables.ipynb #7f22275b
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
+from typing import Any
 
 import pandas as pd
 from IPython.display import HTML
@@ -30,6 +32,7 @@ from IPython.display import HTML
 from ..engine.method import Published
 from ..engine.recipe import Recipe, shown
 from ..engine.runs import Run
+from ..ideas.backbones import pretraining
 from ..metrics.classification import mcnemar
 from .drawing import REGION_COLOURS, Section
 from .markup import blocks
@@ -58,17 +61,23 @@ def heading(run: Run, title: str, citation: str) -> HTML:
 
 
 # %% ../../nbs/report/tables.ipynb #5ea23272
+def setup(recipe: Mapping[str, Any]) -> str:
+    """What a score was reached with, and what its backbone had seen before."""
+    name, epochs = recipe["backbone"], recipe["epochs"]
+    start = f"pretrained on {pretraining(name)}" if recipe["pretrained"] else "random weights"
+    return f"{name}, {start}, {recipe['image_size']} px, {epochs} epoch{'s' * (epochs > 1)}"
+
+
 def measured(title: str, run: Run) -> dict[str, str]:
     """A run's row in a table of scores."""
     record, metrics, key = run.record, run.metrics, run.measure
-    weights = record.weights or f"{record.recipe['backbone']}, random weights"
     return {
         "Source": "measured here",
         "Model": title,
         "Data": f"{record.data.name} ({record.data.scored_on})",
         HEADINGS[key]: f"{metrics[key]:.1f}",
         "95% interval": f"{metrics[f'{key}_low']:.1f} to {metrics[f'{key}_high']:.1f}",
-        "Setup": f"{weights}, {record.recipe['image_size']} px, {record.recipe['epochs']} epochs",
+        "Setup": setup(record.recipe),
         "Training": f"{record.seconds / 60:.1f} min",
     }
 
@@ -113,7 +122,7 @@ def beside_published(
     data = run.record.data
     rows = rows + [
         {"Source": "published", "Model": model, "Data": benchmark, HEADINGS[key]: f"{score:.1f}"}
-        for model, benchmark, score, key in published
+        for model, benchmark, score, key, _ in published
         if HEADINGS.get(key) in rows[0]
     ]
     caveat = (
@@ -138,18 +147,18 @@ def scores(runs: dict[str, Run], published: Sequence[Published]) -> HTML:
 
 
 # %% ../../nbs/report/tables.ipynb #ea792242
-def recorded(paper: str, published: Sequence[Published]) -> pd.DataFrame:
+def recorded(paper: str, published: Sequence[Published]) -> HTML:
     """Published figures, and the runs of a paper's replication that are kept under `results/`."""
-    rows = [("published", *figure) for figure in published if figure.measure in HEADINGS]
+    rows = [
+        {"Source": "published", "Model": f.model, "Data": f.benchmark, HEADINGS[f.measure]: f.score}
+        for f in published
+        if f.measure in HEADINGS
+    ]
     for folder in sorted(file.parent for file in paths().results.glob(f"*/{paper}*/run.json")):
         run = Run.open(folder)
-        if run.record.paper not in (paper, "baseline"):  # another whose name starts alike
-            continue
-        record, score = run.record, round(run.metrics[run.measure], 1)
-        model = f"{folder.name}, {record.recipe_name}, seed {record.seed}, {record.device}"
-        rows.append(("measured", model, record.data.name, score, run.measure))
-    table = pd.DataFrame(rows, columns=["source", "model", "data", "score", "measure"])
-    return table.replace({"measure": HEADINGS})
+        if run.record.paper in (paper, "baseline"):  # not another whose name starts alike
+            rows.append({**measured(f"{folder.name}, {run.record.recipe_name}", run)})
+    return as_html(pd.DataFrame(rows).drop(columns="Training", errors="ignore").fillna(""))
 
 
 # %% ../../nbs/report/tables.ipynb #7b9f25d8

@@ -1,0 +1,100 @@
+project:
+  type: website
+format:
+  html:
+    theme: [default, site.scss]
+    toc: true
+    html-math-method: mathml  # so that no page needs the network
+    grid: {body-width: 900px}
+metadata-files: [nbdev.yml]
+website:
+  search: {location: sidebar}
+  page-navigation: true
+  sidebar:
+    style: floating
+    collapse-level: 1
+    contents:
+      - {text: The five papers, href: index.ipynb}
+      - section: NTS-Net
+        contents:
+          - ideas/backbones.ipynb
+          - papers/baseline.ipynb
+          - ideas/anchors.ipynb
+          - ideas/crops.ipynb
+          - papers/cropping.ipynb
+          - ideas/ranking.ipynb
+          - ideas/navigator.ipynb
+          - papers/nts_net.ipynb
+      - section: P2P-Net
+        contents:
+          - ideas/curriculum.ipynb
+          - ideas/alignment.ipynb
+          - papers/p2p_net.ipynb
+          - ideas/grad_cam.ipynb
+      - section: WS-DAN
+        contents:
+          - ideas/bap.ipynb
+          - ideas/attention_augmentation.ipynb
+          - papers/ws_dan.ipynb
+      - section: RARL
+        contents:
+          - metrics/multilabel.ipynb
+          - ideas/reinforce.ipynb
+          - ideas/glimpses.ipynb
+          - ideas/recurrent_attention.ipynb
+          - papers/rarl.ipynb
+      - section: RepMet
+        contents:
+          - ideas/mixture.ipynb
+          - papers/repmet.ipynb
+          - ideas/rcnn.ipynb
+          - ideas/deformable.ipynb
+          - ideas/suppression.ipynb
+          - papers/repmet_detector.ipynb
+          - metrics/detection.ipynb
+          - ideas/triplets.ipynb
+      - section: Beyond the papers
+        contents:
+          - ideas/discriminant.ipynb
+      - section: Guide
+        contents:
+          - guide/choosing.md
+          - guide/commands.md
+          - guide/data.md
+          - guide/benchmarks.md
+          - guide/recipes.md
+          - guide/runs.md
+          - guide/export.md
+          - guide/few_shot.md
+          - guide/ablations.md
+          - guide/results.md
+          - guide/speed.md
+          - guide/scale.md
+          - guide/api.md
+          - guide/adding_a_paper.md
+          - guide/developing.md
+      - {section: Experiments, contents: experiments/*.ipynb}
+      - section: The library
+        contents:
+          - {section: Data, contents: data/*.ipynb}
+          - {section: Engine, contents: engine/*.ipynb}
+          - {section: Few-shot, contents: few_shot/*.ipynb}
+          - {section: Ablation, contents: ablation/*.ipynb}
+          - {section: Report, contents: report/*.ipynb}
+          - {section: Timing, contents: timing/*.ipynb}
+          - {section: Book, contents: book/*.ipynb}
+          - metrics/classification.ipynb
+          - metrics/localisation.ipynb
+          - metrics/jackknife.ipynb
+          - papers/catalogue.ipynb
+          - api.ipynb
+          - model.ipynb
+          - cli.ipynb
+          - planning.ipynb
+          - checking.ipynb
+          - bench.ipynb
+          - notebooks.ipynb
+          - settings.ipynb
+          - files.ipynb
+          - progress.ipynb
+          - errors.ipynb
