@@ -45,7 +45,7 @@ FAST = PAPER.changed(
 QUICK = FAST.changed({"backbone": "resnet18.tv_in1k", "image_size": 224, "epochs": 6})
 # What `best` changes in each paper's `fast`.
 MODERN = {"backbone": "vit_base_patch14_dinov2.lvd142m", "frozen_stride": 0, "frozen_stages": 10}
-MODERN |= {"image_size": 224, "epochs": 3, "zero_heads": True}
+MODERN |= {"image_size": 224, "epochs": 3, "zero_heads": True, "lr": 3e-5, "head_lr_factor": 33}
 
 
 class BaselineRecipe(Recipe):

@@ -126,7 +126,7 @@ QUICK = PAPER.changed(
     | {"zoom": 0.1, "epochs": 3, "lr": 5e-5, "head_lr_factor": 40, "reader_lr_factor": 8}
     | {"sigma": 0.3, "dropout": 0.2, "bins": 1, "width": 512, "mirror": "photo"}
 )
-BEST = QUICK.changed(baseline.MODERN | {"image_size": 336})
+BEST = QUICK.changed(baseline.MODERN | {"image_size": 336, "reader_lr_factor": 13})
 
 
 # %% ../../nbs/papers/rarl.ipynb #aad51771

@@ -81,7 +81,11 @@ QUICK = PAPER.changed(
     | {"levels": 2, "anchor_scale": 4, "num_proposals": 24, "num_hard": 16}
     | {"deformable": False, "bins": 3}
 )
-BEST = FAST.changed(baseline.MODERN | {"image_size": 448, "epochs": 8, "deformable": False})
+BEST = FAST.changed(
+    baseline.MODERN
+    | {"image_size": 448, "epochs": 8, "deformable": False}
+    | {"detector_lr_factor": 13, "embedding_lr_factor": 13}
+)
 
 
 # %% ../../nbs/papers/repmet_detector.ipynb #ea1d0069
