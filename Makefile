@@ -15,6 +15,7 @@ test: .venv/.dev
 
 test-full: .venv/.dev
 	"$(BIN)/pytest" -m full --capture=no tests/test_full.py
+	"$(BIN)/nbdev-test" --n-workers 0 --flags slow
 
 # Without Quarto on the PATH, nbdev would start an installer under sudo.
 docs: .venv/.dev

@@ -6,7 +6,7 @@ from copy import deepcopy
 from dataclasses import replace
 
 import torch
-from conftest import CPU, TINY, make, narrow
+from conftest import CPU, SMALL, make, narrow
 
 import fgnb
 from fgnb.engine import fitting
@@ -36,11 +36,7 @@ def steps(paper, team, **changes):
 
 def runs(paper, data):
     """The metrics and last weights of an unbroken run, and of one that is stopped and resumed."""
-    settings = (
-        TINY
-        | narrow(paper)
-        | {"backbone": "test_resnet", "epochs": 2, "accumulate": 2, "device": "cpu"}
-    )
+    settings = SMALL | narrow(paper) | {"epochs": 2, "accumulate": 2, "device": "cpu"}
     real, methods, results = fitting.train_epoch, [], []
 
     def watched(step, photos, labels, epoch, tick):

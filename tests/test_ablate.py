@@ -7,15 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY, contents, narrow, program
+from conftest import ROOT, SMALL, contents, narrow, program
 from PIL import Image
 
 from fgnb.engine.fitting import fit
 from fgnb.engine.runs import Run
 from fgnb.engine.spreading import devices_for, fit_all
 from fgnb.planning import plan_run
-
-SMALL = TINY | {"backbone": "test_resnet"}
 
 
 def row_of(result, name):

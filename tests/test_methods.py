@@ -5,7 +5,7 @@ from copy import deepcopy
 import pytest
 import safetensors.torch
 import torch
-from conftest import CLASSIFIERS, CPU, TINY, make, narrow
+from conftest import CLASSIFIERS, CPU, SMALL, make, narrow
 
 import fgnb
 from fgnb.engine.acceleration import Acceleration
@@ -15,6 +15,7 @@ from fgnb.engine.recipe import Runtime
 from fgnb.engine.trainer import Step
 
 EVERY = [(paper, recipe) for paper in CLASSIFIERS for recipe in ("paper", "quick")]
+NARROW = SMALL | {"image_size": 96}
 
 
 def same_draws(function, *arguments):
@@ -24,7 +25,7 @@ def same_draws(function, *arguments):
 
 @pytest.mark.parametrize(("paper", "recipe"), EVERY)
 def test_the_contract(paper, recipe, birds):
-    method, batch = make(paper, recipe, image_size=96)
+    method, batch = make(paper, recipe, **NARROW)
     Step(method, Acceleration(CPU))(batch)  # new residual blocks start shut, and pass no gradient
     with Acceleration(CPU, bfloat16=True).autocast():
         loss = sum(method.losses(batch).values())
@@ -51,7 +52,7 @@ def test_the_contract(paper, recipe, birds):
 
     # 24 training photos leave one over from a batch of 23, and nine to predict one from eight.
     run = fgnb.train(
-        paper, birds, "run", recipe, **TINY, **narrow(paper), batch_size=23, device="cpu"
+        paper, birds, "run", recipe, **SMALL, **narrow(paper), batch_size=23, device="cpu"
     )
     assert run.record.data.splits["train"] == 24 and run.history.notna().all(axis=None)
     model, files = fgnb.load(run, "cpu"), sorted(birds.rglob("*.jpg"))[:9]
@@ -64,7 +65,7 @@ def test_the_contract(paper, recipe, birds):
 
 @pytest.mark.parametrize(("paper", "recipe"), EVERY)
 def test_the_step_compiles_with_no_graph_break(paper, recipe):
-    method, batch = make(paper, recipe, dropout=0, image_size=96)
+    method, batch = make(paper, recipe, dropout=0, **NARROW)
     twin = deepcopy(method)
     torch.compiler.reset()
     whole = torch.compile(method.losses, fullgraph=True, dynamic=False, backend="aot_eager")
@@ -94,7 +95,8 @@ def test_tuned_steps_equal_plain_steps(paper, recipe):
     tuned = Step(method, Acceleration(CPU, tuned=True))
     for factor in (1, 0.5, 0.1):
         losses = [same_draws(step, batch, factor) for step in (tuned, plain)]
-        torch.testing.assert_close(*losses, rtol=1e-3, atol=1e-3)
+        # Rounding can move a pixel across the edge of WS-DAN's drop.
+        torch.testing.assert_close(*losses, rtol=1e-3, atol=5e-3 if paper == "ws-dan" else 1e-3)
     # AdamW makes a full step of a gradient that is only rounding, and maxima pass that on.
     torch.testing.assert_close(tuned.method.weights(), plain.method.weights(), rtol=1e-2, atol=1e-3)
 

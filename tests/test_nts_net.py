@@ -1,10 +1,9 @@
-"""NTS-Net's variants, and that its Navigator learns."""
+"""NTS-Net's variants. Its notebook checks that the Navigator learns."""
 
 import pytest
 import torch
 from conftest import CPU, make
 
-import fgnb
 from fgnb.engine.acceleration import Acceleration
 from fgnb.engine.trainer import Step
 
@@ -43,11 +42,3 @@ def test_crops_keep_their_own_statistics_but_share_the_weights():
     assert photos.num_batches_tracked == crops.num_batches_tracked == 1
     assert not torch.equal(photos.running_var, crops.running_var)
     assert "crop_backbone.net.bn1.weight" not in method.weights()
-
-
-def test_the_navigator_finds_the_telling_part_of_toy_birds():
-    settings = {"image_size": 160, "crop_share": 0.3, "detail": 1, "batch_size": 8, "lr": 3e-4}
-    metrics = fgnb.train("nts-net", "toy", "run", "quick", epochs=4, **settings).metrics
-    chance = max(metrics["random_anchor_holds_head"], metrics["other_photo_holds_head"])
-    assert metrics["region1_holds_head"] > max(3 * chance, 60), metrics
-    assert metrics["top1"] > 80, metrics

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import CLASSIFIERS, TINY, contents, narrow
+from conftest import CLASSIFIERS, SMALL, TINY, contents, narrow
 from PIL import Image
 from sklearn.metrics import accuracy_score, balanced_accuracy_score
 
@@ -22,7 +22,7 @@ from fgnb.metrics.classification import accuracy
 @pytest.mark.parametrize("recipe", ["paper", "quick"])
 @pytest.mark.parametrize("paper", CLASSIFIERS)
 def test_a_resumed_run_ends_bit_for_bit_the_same(paper, recipe, birds, monkeypatch, capsys):
-    settings = TINY | {"recipe": recipe, "epochs": 3, "val_share": 0.2, "device": "cpu"}
+    settings = SMALL | {"recipe": recipe, "epochs": 3, "val_share": 0.2, "device": "cpu"}
     settings |= narrow(paper)
     unbroken = fgnb.train(paper, birds, "unbroken", **settings)
     real = fitting.train_epoch
@@ -123,7 +123,7 @@ def test_a_diverging_run_stops_and_saves_no_model(birds, tmp_path):
 @pytest.mark.parametrize("when", ["first step", "last step"])
 @pytest.mark.parametrize("paper", CLASSIFIERS)
 def test_a_run_that_stops_being_finite_keeps_its_last_good_state(paper, when, birds, monkeypatch):
-    settings, real = TINY | {"epochs": 2, "device": "cpu"}, fitting.train_epoch
+    settings, real = SMALL | narrow(paper) | {"epochs": 2, "device": "cpu"}, fitting.train_epoch
     unbroken = fgnb.train(paper, birds, "unbroken", **settings)
 
     def poisoned(step, photos, labels, epoch, tick):

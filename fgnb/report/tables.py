@@ -157,7 +157,7 @@ def recorded(paper: str, published: Sequence[Published]) -> HTML:
     for folder in sorted(file.parent for file in paths().results.glob(f"*/{paper}*/run.json")):
         run = Run.open(folder)
         if run.record.paper in (paper, "baseline"):  # not another whose name starts alike
-            rows.append({**measured(f"{folder.name}, {run.record.recipe_name}", run)})
+            rows.append(measured(f"{folder.name}, {run.record.recipe_name}", run))
     return as_html(pd.DataFrame(rows).drop(columns="Training", errors="ignore").fillna(""))
 
 
