@@ -17,13 +17,16 @@ test-full: .venv/.dev
 	"$(BIN)/pytest" -m full --capture=no tests/test_full.py
 	"$(BIN)/nbdev-test" --n-workers 0 --flags slow
 
-# Without Quarto on the PATH, nbdev would start an installer under sudo.
+# Without Quarto on the PATH, nbdev would start an installer under sudo. Quarto gives any page
+# with a table the remote scripts that widgets need; we have no widgets, so they are taken out.
 docs: .venv/.dev
 	@command -v quarto > /dev/null || { \
 	  echo "The site needs Quarto. Install it from https://quarto.org/docs/get-started/, or run"; \
 	  echo "  micromamba create -y -p .venv/quarto -c conda-forge quarto"; \
 	  echo "  micromamba run -p .venv/quarto make docs"; exit 1; } >&2
 	"$(BIN)/nbdev-docs"
+	find _docs -name '*.html' -exec perl -pi -e \
+	  's{<script[^>]*(cdn\.jsdelivr[^>]*>|>define\(.jquery[^<]*)</script>}{}g' {} +
 	"$(BIN)/pytest" --quiet -m site tests/test_site.py
 	@echo "The site starts at $(CURDIR)/_docs/index.html"
 

@@ -4,10 +4,11 @@ format:
   html:
     theme: [default, site.scss]
     toc: true
+    code-overflow: wrap
     html-math-method: mathml  # so that no page needs the network
     grid: {body-width: 900px}
-metadata-files: [nbdev.yml]
 website:
+  title: fgnb
   search: {location: sidebar}
   page-navigation: true
   sidebar:
