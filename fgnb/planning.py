@@ -124,8 +124,8 @@ def plan_replication(
         group = [plan]
         if not issubclass(plan.method, Baseline | Detector):  # a detector's is among its controls
             folder = plan.folder.with_name(f"{paper}-baseline")
-            recipe = recipe_beside(plan.recipe)
-            group.append(replace(plan, method=Baseline, recipe=recipe, folder=folder))
+            plain = recipe_beside(plan.recipe)
+            group.append(replace(plan, method=Baseline, recipe=plain, folder=folder))
         for name, changes in plan.method.controls.items():
             if (recipe := plan.recipe.changed(changes)) != plan.recipe:
                 folder = plan.folder.with_name(f"{paper}-{name.replace(' ', '-')}")

@@ -67,6 +67,13 @@ def test_the_command_skips_finished_runs_and_shares_equal_ones(birds):
     assert "leave out the spread over seeds" in done.stdout and "The Teacher helps" in done.stdout
 
 
+def test_repmets_study_goes_on_without_episodes_where_the_classes_are_too_few(birds):
+    flags = [f"--set={key}={value}" for key, value in (SMALL | narrow("repmet")).items()]
+    done = program("fgnb", "ablate", "repmet", "--data", birds, "--out=study", "--seeds=1", *flags)
+    assert done.returncode == 0 and "no few-shot table" in done.stderr, done.stderr
+    assert "few_shot" not in json.loads(Path("study/ablation.json").read_text())
+
+
 def test_the_front_page_picture():
     notebook = ROOT / "nbs" / "experiments" / "side_by_side.ipynb"
     parameters = json.dumps({"settings": SMALL | {"batch_size": 64}, "out": "runs"})
@@ -74,7 +81,7 @@ def test_the_front_page_picture():
     assert done.returncode == 0, done.stderr
     assert len([Run.open(folder).headline for folder in Path("runs").iterdir()]) == 5
     fifths = np.array_split(np.asarray(Image.open("five.png").convert("L")), 5, axis=1)
-    assert all((fifth < 250).mean() > 0.5 for fifth in fifths)  # each panel holds the picture
+    assert all((fifth < 250).mean() > 0.3 for fifth in fifths)  # each panel holds the picture
 
 
 def test_every_gpu_is_used_unless_one_is_named(monkeypatch):

@@ -110,6 +110,15 @@ def test_the_recorded_run_has_todays_recipe(paper):
     assert {type(quick)().changed(recipe) for recipe in recipes} == {quick}
 
 
+def test_the_recorded_best_has_todays_recipe_and_the_gains_that_are_quoted():
+    folders = ["cub40-best/baseline", "cub40-best/repmet-quick-as-long", "cub40-quick/repmet"]
+    best, *others = (Run.open(ROOT / "results" / folder) for folder in folders)
+    assert best.record.recipe == METHODS["baseline"].recipes["best"].model_dump()
+    for other in others:
+        share = 1 - (100 - best.metrics["top1"]) / (100 - other.metrics["top1"])
+        assert f"makes {share:.0%} fewer errors" in text(GUIDE / "results.md")
+
+
 @pytest.mark.parametrize("file", sorted((ROOT / "results" / "speed").glob("*.json")))
 def test_speeds_match_the_records(file):
     result, page = json.loads(text(file)), text(GUIDE / "speed.md")

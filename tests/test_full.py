@@ -20,7 +20,7 @@ DATA, OUT = paths(ROOT).data, paths(ROOT).results / "runs" / "full"
 PRESENT = [target for target in targets() if (DATA / FOLDERS[target.data]).is_dir()]
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def a_gpu():
     if not torch.cuda.is_available():
         pytest.exit("The tests at full size need an NVIDIA GPU.", 1)

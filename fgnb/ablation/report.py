@@ -52,7 +52,7 @@ def findings(
     own = [figure for figure in figures if figure.benchmark == whole.records.benchmark]
     benchmark = (own or figures)[0].benchmark if figures else None
     published = {figure.model: figure.score for figure in figures if figure.benchmark == benchmark}
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"variant": name, **summarise(scores[name]), "published": published.get(variant.published)}
         | {"runs": [run.folder.relative_to(whole.folder).as_posix() for run in runs[name]]}
         for name, variant in variants.items()

@@ -58,15 +58,16 @@ def _start(recipe: dict[str, Any]) -> dict[str, str]:
 
 def runs(results: Path, name: str) -> str:
     """A row for each run in one folder."""
-    rows = []
-    for run in _runs(results / name):
+    rows, found = [], _runs(results / name)
+    mixed = len({run.measure for run in found}) > 1
+    for run in found:
         title, rest = METHODS[_paper(run)].title, run.folder.name.removeprefix(_paper(run))
         recipe, metrics, key = run.record.recipe, run.metrics, run.measure
         rows.append(
             {"Model": f"{title}:{rest.replace('-', ' ')}" if rest else f"**{title}**"}
             | _start(recipe)
             | {"Epochs": recipe["epochs"], "Training": f"{run.record.seconds / 60:.1f} min"}
-            | {HEADINGS[key]: f"{metrics[key]:.1f}"}
+            | {"Score, %" if mixed else HEADINGS[key]: f"{metrics[key]:.1f}"}
             | {"95% interval": f"{metrics[f'{key}_low']:.1f} to {metrics[f'{key}_high']:.1f}"}
         )
     return markdown(pd.DataFrame(rows))

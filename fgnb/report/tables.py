@@ -149,7 +149,7 @@ def scores(runs: dict[str, Run], published: Sequence[Published]) -> HTML:
 # %% ../../nbs/report/tables.ipynb #ea792242
 def recorded(paper: str, published: Sequence[Published]) -> HTML:
     """Published figures, and the runs of a paper's replication that are kept under `results/`."""
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"Source": "published", "Model": f.model, "Data": f.benchmark, HEADINGS[f.measure]: f.score}
         for f in published
         if f.measure in HEADINGS
