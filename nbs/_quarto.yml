@@ -4,6 +4,8 @@ format:
   html:
     theme: [default, site.scss]
     toc: true
+    toc-expand: 2
+    tbl-colwidths: false
     code-overflow: wrap
     html-math-method: mathml  # so that no page needs the network
     grid: {body-width: 900px}
