@@ -41,7 +41,7 @@ class Target(NamedTuple):
         theirs = type(self.method.recipes["paper"])().model_dump() | record["recipe"]
         same = all(theirs[key] == wanted[key] for key in wanted.keys() - {"seed", "accumulate"})
         data = record["data"]  # a run that leaves classes out is no longer named a benchmark
-        whole = data["name"] == self.data if data["held_out"] else data["benchmark"]
+        whole = data["name"] == self.data if data.get("held_out") else data["benchmark"]
         return same and whole in (True, self.figure.benchmark)
 
     def _scores(self, record: dict[str, Any]) -> list[dict[str, float]]:
