@@ -170,11 +170,12 @@ def accuracy_against_time(points: pd.DataFrame) -> Picture:
     figure = Picture(figsize=(9.5, 4.6), dpi=90, layout="constrained")
     axis = figure.subplots()
     order = [method.title for method in METHODS.values() if method.title in {*points["Method"]}]
-    style: dict[str, Any] = {"hue": "Method", "style": "Setup", "s": 90, "palette": "colorblind"}
+    style: dict[str, Any] = {"hue": "Method", "style": "Setup", "s": 90, "palette": "tab10"}
     sns.scatterplot(points, x="minutes", y="top1", hue_order=order, ax=axis, **style)
     axis.set(xscale="log", xlabel="Minutes of training", ylabel="Top-1 on cub40, %")
     axis.set_xticks(ticks := [0.5, 1, 2, 5, 10, 20], map(str, ticks))
     axis.grid(color="0.92")
+    axis.set_axisbelow(True)
     sns.move_legend(axis, "upper left", bbox_to_anchor=(1, 1), frameon=False)
     sns.despine(figure)
     return figure
