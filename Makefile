@@ -25,8 +25,8 @@ docs: .venv/.dev
 	  echo "  micromamba create -y -p .venv/quarto -c conda-forge quarto"; \
 	  echo "  micromamba run -p .venv/quarto make docs"; exit 1; } >&2
 	"$(BIN)/nbdev-docs"
-	find _docs -name '*.html' -exec perl -pi -e \
-	  's{<script[^>]*(cdn\.jsdelivr[^>]*>|>define\(.jquery[^<]*)</script>}{}g' {} +
+	find _docs -name '*.html' -print0 | xargs -0 perl -pi -e \
+	  's{<script[^>]*(cdn\.jsdelivr[^>]*>|>define\(.jquery[^<]*)</script>}{}g'
 	"$(BIN)/pytest" --quiet -m site tests/test_site.py
 	@echo "The site starts at $(CURDIR)/_docs/index.html"
 
