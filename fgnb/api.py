@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from .data.class_splits import without
-from .data.copies import with_digests
 from .data.records import Records
 from .data.sources import open_data
 from .engine.evaluation import score, score_together
 from .engine.fitting import fit
+from .engine.originals import with_seen_marked
 from .engine.runs import Run
 from .errors import UserError, some
 from .model import load
@@ -61,21 +61,22 @@ def _known(records: Records, runs: list[Run]) -> Records:
 
 
 def _unseen(records: Records, runs: list[Run]) -> Records:
-    table, seen = with_digests(records).table, set[str]()
-    for run in runs:
-        known, scored_on = run.table("photos"), run.record.data.scored_on
-        held_out = run.record.recipe["val_share"] or run.record.threshold is not None
-        used = known["split"].isin(["train", "tune", "val"] if held_out else ["train"])
-        seen |= set(known["digest"][used]) - set(known["digest"][known["split"] == scored_on])
-        seen |= set(known["digest"][known["split"] == "support"])
-    used = table["digest"].isin(seen)
-    if used.all():
+    records = with_seen_marked(records, runs)
+    table, seen = records.table, records.table["is_copy"]
+    if seen.all():
         raise UserError(
-            f"The run has trained on every photo in {records.root}. None is left to score."
+            f"The run has trained on every photo in {records.root}, or on a copy of it. "
+            "None is left to score."
         )
-    if used.any():
-        say(f"Leaving out {used.sum():,} photos that the run has used in training.")
-    return replace(records, table=table[~used])
+    scored_on = {(run.record.data.benchmark, run.record.data.scored_on) for run in runs}
+    if records.benchmark and scored_on == {(records.benchmark, *table["split"].unique())}:
+        return records
+    if seen.any():
+        say(
+            f"Leaving out {seen.sum():,} photos that the run has used in training, or copies of "
+            f"such: {some(table['path'][seen].tolist())}."
+        )
+    return replace(records, table=table[~seen])
 
 
 def evaluate(

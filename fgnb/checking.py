@@ -15,7 +15,7 @@ from pathlib import Path
 import pandas as pd
 
 from .data.boxes import has_boxes, with_boxes
-from .data.copies import readable
+from .data.copies import readable, with_groups
 from .data.finding import is_litter, is_photo
 from .data.records import Records
 from .data.sources import open_data
@@ -53,12 +53,12 @@ class Findings:
 # %% ../nbs/checking.ipynb #18304bcf
 def _copies(records: Records) -> Iterator[str]:
     table = records.as_multilabel().table
-    for _, group in table[table["picture"].duplicated(keep=False)].groupby("picture", sort=False):
+    for _, group in table[table["group"].duplicated(keep=False)].groupby("group", sort=False):
         names = some([f"{row.path} ({row.split})" for row in group.itertuples()], 20)
         if group["split"].nunique() > 1:
-            yield f"The same photo is in several splits: {names}."
+            yield f"A photo and its copies are in several splits: {names}."
         elif group["labels"].map(tuple).nunique() > 1:
-            yield f"The same photo has different labels: {names}."
+            yield f"A photo and its copies have different labels: {names}."
 
 
 def _passed_over(records: Records) -> Iterator[str]:
@@ -111,7 +111,7 @@ def _as_trained(records: Records, problems: list[str]) -> Records:
 def check(data: str | Path) -> Findings:
     """Read every photo and label of some data, and report on it."""
     records, problems = readable(found := open_data(data))
-    records = _as_trained(records, problems)
+    records = _as_trained(with_groups(records), problems)
     counts = _counts(records, found.classes)
     notes = [*filter(None, [records.about]), *_class_notes(counts), *_passed_over(found)]
     if "split" not in found.table and records.part("test"):

@@ -60,6 +60,9 @@ _Settings = Annotated[
 _Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")]
 _Precision = Annotated[str, Option(help="auto, bfloat16 or float32.")]
 _Views = Annotated[int | None, Option(help="For RARL, 1 or 10. By default as in its recipe.")]
+_Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace files that are not as fgnb wrote them.")
+]
 
 
 @app.callback()
@@ -166,26 +169,31 @@ def predict(
     views: _Views = None,
     threshold: Annotated[float | None, Option(help="For naming boxes, or several labels.")] = None,
     top_k: Annotated[int | None, Option(min=1, help="Give so many answers, best first.")] = None,
+    overwrite: _Overwrite = False,
 ) -> None:
     """Label photos, or find the objects in them."""
-    from fgnb.data.sheets import is_label_sheet
-    from fgnb.files import named_like, to_csv, write_atomically
+    from fgnb.files import named_like, to_csv
+    from fgnb.outputs import check_output, write_output
 
-    if out and is_label_sheet(out := named_like(out, ".csv")):
-        raise UserError(f"{out} holds labels, not predictions. Choose another file for --out.")
+    kind = "a table of predictions"
+    if out:
+        check_output(out := named_like(out, ".csv"), kind, overwrite)
     _import_torch()
     from fgnb.model import load
 
     failures = None
     try:
-        table = load(run, device, precision, views, threshold).predict(photos, top_k, draw)
+        table = load(run, device, precision, views, threshold).predict(
+            photos, top_k, draw, overwrite
+        )
     except UnreadablePhotos as error:
         if error.table.empty:
             raise
         table, failures = error.table, error
     text = to_csv(table.drop(columns="regions").round(4))
     if out:
-        write_atomically(out, "\ufeff" * (not text.isascii()) + text)  # Excel needs the mark
+        mark = "\ufeff" * (not text.isascii())  # which Excel needs
+        write_output(out, mark + text, kind, overwrite)
     else:
         print(text, end="")
     if failures:
@@ -197,13 +205,14 @@ def export(
     run: _Run,
     file: Annotated[Path, Argument(help="A .onnx file to write.")],
     views: _Views = None,
+    overwrite: _Overwrite = False,
 ) -> None:
     """Save a classifier as one ONNX file."""
     _import_torch()
     from fgnb.model import load
 
     model = load(run, "cpu", views=views)
-    path, side = model.export(file), model.predictor.view.stored
+    path, side = model.export(file, overwrite), model.predictor.view.stored
     print(f"Saved {path}. Its input `images` is uint8 RGB, of shape (batch, {side}, {side}, 3).")
 
 
@@ -212,18 +221,22 @@ def export(
 def check(
     data: Annotated[str, Argument(help=_DATA_HELP)],
     out: Annotated[Path | None, Option(help="A .html file for the contact sheet.")] = None,
+    overwrite: _Overwrite = False,
 ) -> None:
     """Say what some data holds, and what is wrong with it."""
     from fgnb import checking
-    from fgnb.files import named_like, write_atomically
+    from fgnb.files import named_like
+    from fgnb.outputs import check_output, write_output
     from fgnb.report.markup import document
     from fgnb.settings import paths
 
-    out = out and named_like(out, ".html")
+    kind = "a contact sheet"
+    if out:
+        check_output(out := named_like(out, ".html"), kind, overwrite)
     print(findings := checking.check(data))
     page = out or paths().results / "checks" / f"{findings.records.name}.html"
-    write_atomically(page, document(findings.records.name, findings._repr_html_()))
-    print(f"Contact sheet: {page}")
+    write_output(page, document(findings.records.name, findings._repr_html_()), kind, overwrite)
+    print(f"Contact sheet: {page}\nIt shows some of your photos.")
     raise typer.Exit(int(bool(findings.problems)))
 
 

@@ -7,7 +7,7 @@ __all__ = ["Row", "Model", "load"]
 
 # %% ../nbs/model.ipynb #cf55c745
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from io import BytesIO
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,19 +15,21 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from .data.finding import Given, named_photos
+from .data.finding import DRAWING_SUFFIX, Given, named_photos
 from .data.photos import Source, read_photo
 from .engine.acceleration import Acceleration
 from .engine.answers import COLUMNS, label_rows
 from .engine.detecting import predictor_for
-from .engine.examples import examples_by_mode
+from .engine.examples import read_examples, thumbnails
 from .engine.export import to_onnx
 from .engine.method import Method
+from .engine.originals import Originals
 from .engine.prediction import Predictor
 from .engine.recipe import runtime_from
 from .engine.runs import Run
 from .errors import UnreadablePhotos, UserError
-from .files import named_like, write_atomically
+from .files import named_like
+from .outputs import check_output, write_output
 from .papers.catalogue import find_method
 
 if TYPE_CHECKING:
@@ -50,8 +52,18 @@ class Model:
         self.run, self.predictor, self.classes = run, predictor, predictor.classes
 
     @cached_property
-    def _examples(self) -> dict[tuple[str, int], dict[str, list]]:
-        return examples_by_mode(self.run)
+    def _examples(self) -> Callable[[str, int], Row]:
+        """From a class and one of its representatives to the training photos nearest to it."""
+        table, originals = read_examples(self.run), Originals(self.run)
+        rows = {(row.label, row.mode): row for row in table.itertuples()}
+
+        @cache
+        def examples(label: str, mode: int) -> Row:
+            if (row := rows.get((label, mode))) is None:
+                return {"examples": [], "thumbnails": []}
+            return {"examples": row.paths, "thumbnails": thumbnails(row, originals)}
+
+        return examples
 
     def _table(
         self,
@@ -68,8 +80,7 @@ class Model:
                 failures[name] = str(row)
                 continue
             if "mode" in row:
-                none: dict[str, list] = {"examples": [], "thumbnails": []}
-                row |= self._examples.get((row["label"], row["mode"]), none)
+                row |= self._examples(row["label"], row["mode"])
             rows += keep(number, photo, {"path": name} | row)
         table = pd.DataFrame(rows, columns=None if rows else COLUMNS)
         if failures:
@@ -77,12 +88,17 @@ class Model:
         return table
 
     def predict(
-        self, photos: Given, top_k: int | None = None, draw: str | Path | None = None
+        self,
+        photos: Given,
+        top_k: int | None = None,
+        draw: str | Path | None = None,
+        overwrite: bool = False,
     ) -> pd.DataFrame:
         """A row for each photo: path, label, confidence from 0 to 1, and `xyxy` regions.
 
         A multi-label run gives a row for each label of each photo, and a detector for each box.
         `top_k` gives that many rows, with their `rank`. `draw` is a folder for pictures.
+        `overwrite` lets them replace pictures that are no longer as fgnb drew them.
         """
         if top_k is not None and (top_k < 1 or top_k % 1):
             raise UserError(f"top_k is a whole number from 1, unlike {top_k}.")
@@ -91,8 +107,8 @@ class Model:
             if draw:
                 stem, file = Path(row["path"]).stem.strip("<>")[:50], BytesIO()
                 _picture(photo, row).savefig(file, format="png", bbox_inches="tight")
-                name = f"{number:04d}-{stem}.regions.png"
-                write_atomically(Path(draw, name).expanduser(), file.getvalue())
+                path = Path(draw, f"{number:04d}-{stem}{DRAWING_SUFFIX}").expanduser()
+                write_output(path, file.getvalue(), "a drawing", overwrite)
             return label_rows(row)
 
         return self._table(photos, keep, bool(draw), top_k and int(top_k))
@@ -121,16 +137,21 @@ class Model:
         run = enrol(self.run, self.predictor, support, out, only_new, fine_tune)
         return _open(run, self.predictor.acceleration)
 
-    def export(self, file: str | Path) -> Path:
-        """Save the classifier as an ONNX file, in float32."""
+    def export(self, file: str | Path, overwrite: bool = False) -> Path:
+        """Save the classifier as an ONNX file, in float32.
+
+        Without `overwrite`, it replaces no file but an earlier export.
+        """
         path, record, rule = named_like(file, ".onnx"), self.run.record, self.predictor.rule
+        check_output(path, "an export", overwrite)
         about: Row = {"classes": self.classes, "paper": record.paper}
         about |= {
             "output": rule.output if rule else "softmax",
             "threshold": rule and rule.threshold,
+            "aspect_ratio": record.aspect_ratio,
         }
         method = _method(self.run, getattr(self.predictor.method.recipe, "views", None))
-        write_atomically(path, to_onnx(method, bool(rule), about))
+        write_output(path, to_onnx(method, bool(rule), about), "an export", overwrite)
         return path
 
 
@@ -161,7 +182,8 @@ def _open(
     if threshold is not None and not 0 < threshold <= 1:
         raise UserError(f"A threshold is above 0 and at most 1, unlike {threshold}.")
     method, threshold = _method(run, views), threshold or record.threshold
-    return Model(run, predictor_for(method, record.classes, acceleration, threshold))
+    predictor = predictor_for(method, record.classes, acceleration, threshold, record.aspect_ratio)
+    return Model(run, predictor)
 
 
 def load(

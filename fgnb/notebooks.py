@@ -10,6 +10,7 @@ import logging
 import sys
 from collections.abc import Mapping
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import nbformat
@@ -19,8 +20,10 @@ from nbclient.exceptions import DeadKernelError
 from .errors import UserError
 
 
-def execute(name: str, parameters: Mapping[str, Any]) -> nbformat.NotebookNode:
-    """Run the experiment notebook of that name, and give it back with its outputs."""
+def execute(
+    name: str, parameters: Mapping[str, Any], folder: Path | None = None
+) -> nbformat.NotebookNode:
+    """Run that experiment notebook, perhaps in a `folder`, and give it back with its outputs."""
     source = files("fgnb.experiments").joinpath(f"{name}.ipynb").read_text(encoding="utf-8")
     logging.getLogger("papermill").setLevel(logging.ERROR)
     try:
@@ -28,6 +31,7 @@ def execute(name: str, parameters: Mapping[str, Any]) -> nbformat.NotebookNode:
             nbformat.reads(source, as_version=4),
             None,
             dict(parameters),
+            cwd=folder and str(folder),
             progress_bar=False,
             stdout_file=sys.stdout,
             stderr_file=sys.stderr,

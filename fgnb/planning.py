@@ -20,6 +20,7 @@ from .engine.acceleration import choose_device
 from .engine.method import Detector, Method
 from .engine.plan import Plan
 from .engine.recipe import Recipe, runtime_from
+from .engine.runs import Run
 from .errors import UserError, some
 from .files import marked
 from .papers.baseline import Baseline, recipe_beside
@@ -59,13 +60,16 @@ def records_for(method: type[Method], data: str | Path) -> Records:
     return records
 
 
-def prepare(method: type[Method], recipe: Recipe, records: Records) -> tuple[Records, list[str]]:
+def prepare(
+    method: type[Method], recipe: Recipe, records: Records, begun: Run | None = None
+) -> tuple[Records, list[str]]:
     """The checked and split photos of the base and the novel classes, and the latter's names."""
     base, novel = split_classes(records.classes, recipe.novel)
     records = without(records, set(records.classes) - {*base, *novel})
     if issubclass(method, Detector):
         records = with_boxes(records)
-    return for_training(records, recipe.val_share, recipe.rule_share), novel
+    photos = begun.table("photos") if begun and (begun.folder / "photos.json").exists() else None
+    return for_training(records, recipe.val_share, recipe.rule_share, photos), novel
 
 
 def base_records(records: Records, novel: list[str]) -> Records:
@@ -99,10 +103,14 @@ def plan_run(
     if not recipe.pretrained:  # random weights are not worth keeping
         frozen = [key for key in keys if key.startswith("frozen_") and key not in settings]
         recipe = recipe.changed(dict.fromkeys(frozen, 0))
-    records = base_records(*prepare(method, recipe, records))
-    folder = marked(f"{records.name}-{name}", recipe.differences(standard))
-    out = out or paths().results / "runs" / folder / paper
-    return Plan(method, name, recipe, runtime, records, Path(out).expanduser())
+    digested = marked(f"{records.name}-{name}", recipe.differences(standard))
+    folder = Path(out or paths().results / "runs" / digested / paper).expanduser()
+    begun = Run.open(folder) if (folder / "run.json").exists() else None
+    if begun and begun.record.paper == paper:
+        newer = {*keys} - {*begun.record.recipe, *settings}
+        recipe = recipe.changed(type(recipe)().model_dump(include=newer))
+    records = base_records(*prepare(method, recipe, records, begun))
+    return Plan(method, name, recipe, runtime, records, folder)
 
 
 # %% ../nbs/planning.ipynb #2aa9a2fc

@@ -14,7 +14,9 @@ from PIL import Image
 
 import fgnb
 from fgnb.cli import main
+from fgnb.data.copies import appearance
 from fgnb.data.scenes import scenes
+from fgnb.data.splits import TEST_SHARE, draw
 from fgnb.data.toy import toy
 from fgnb.engine.method import Batch, Detector
 from fgnb.papers.catalogue import METHODS
@@ -72,12 +74,17 @@ def away_from_the_checkout(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def birds(tmp_path_factory):
-    """A folder per class with no split: three classes of ten photos, with awkward names."""
+    """A folder per class with no split: three classes of ten photos, with awkward names.
+
+    They are chosen so that fgnb's split takes the last two of each class for testing.
+    """
     root = tmp_path_factory.mktemp("data") / "my {birds}"
     for name, species in zip(AWKWARD, toy().classes[::3], strict=True):
         (root / name).mkdir(parents=True)
-        for file in sorted((toy().root / "train" / species).glob("*.jpg"))[:10]:
-            shutil.copy(file, root / name)
+        files = sorted((toy().root / "train" / species).glob("*.jpg"))
+        files.sort(key=lambda file: draw(appearance(file)[0], "test") < TEST_SHARE)
+        for number, file in enumerate(files[:8] + files[-2:]):
+            shutil.copy(file, root / name / f"{number:03d}.jpg")
     return root
 
 

@@ -35,8 +35,7 @@ def _scored(runs: Sequence[Run], answer: str) -> tuple[float, np.ndarray]:
         right = 100.0 * (table[answer] == table["truth"]).to_numpy()
         return right.mean(), multilabel.resampled_counts(len(right)) @ right / len(right)
     scores, targets = saved_scores(runs)
-    value = np.nanmean(multilabel.average_precisions(scores, targets)[0])
-    return value, multilabel.resampled_map(scores, targets)
+    return multilabel.mean_ap(scores, targets), multilabel.resampled_map(scores, targets)
 
 
 def measure(variants: Mapping[str, Variant], runs: Mapping[str, list[Run]]) -> dict[str, Scores]:

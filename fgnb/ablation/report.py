@@ -31,6 +31,7 @@ from ..engine.evaluation import rank_metrics
 from ..engine.plan import Plan
 from ..engine.runs import MEASURES, Run, saved_scores
 from ..files import write_atomically
+from ..outputs import write_report_file
 from ..papers.baseline import Baseline
 from ..report import few_shot
 from ..report.drawing import Picture
@@ -161,6 +162,6 @@ def write_report(
     body = f"<h1>{escape(title)}</h1>{blocks(method(result), result['data']['about'], scores)}"
     body += _drawn(result) + "".join(f"<h2>{k}</h2>{blocks(*v)}" for k, v in sections.items())
     write_atomically(whole.folder / "ablation.json", json.dumps(result, indent=1) + "\n")
-    write_atomically(page := whole.folder / "ablation.html", document(title, body))
+    write_report_file(page := whole.folder / "ablation.html", document(title, body))
     print(plain_text(method(result), scores, *sum(sections.values(), []), f"Report: {page}"))
     return HTML(body)

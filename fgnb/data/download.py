@@ -6,6 +6,7 @@
 __all__ = ["Archive", "fetch"]
 
 # %% ../../nbs/data/download.ipynb #b0b321f0
+import gzip
 import shutil
 import tarfile
 import zipfile
@@ -31,46 +32,73 @@ class Archive(NamedTuple):
         return self.url.rsplit("/", 1)[-1]
 
 
-def _unpack(archive: Archive, file: Path, into: Path) -> None:
-    say(f"Checking and unpacking {archive.name}")
+_DAMAGED = (
+    ValueError,
+    EOFError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+    gzip.BadGzipFile,
+)
+
+
+def _verify(archive: Archive, file: Path) -> None:
     with file.open("rb") as start:
         if start.read(200).lstrip().startswith(b"<"):
             raise ValueError("it is a web page")
     if archive.md5 and (found := pooch.file_hash(str(file), "md5")) != archive.md5:
         raise ValueError(f"its MD5 sum is {found}, not {archive.md5}")
+
+
+def _untar(file: Path, into: Path) -> None:
+    with tarfile.open(file) as members:  # its own `filter` came only with Python 3.11.4
+        for member in members:
+            if not (target := into / member.name).resolve().is_relative_to(into.resolve()):
+                raise ValueError(f"its member '{member.name}' would land outside the folder")
+            if member.isfile() and (content := members.extractfile(member)):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with target.open("wb") as written:
+                    shutil.copyfileobj(content, written)
+
+
+def _unpack(archive: Archive, file: Path, into: Path) -> None:
+    say(f"Unpacking {archive.name}")
     into.mkdir(parents=True, exist_ok=True)
     if archive.name.endswith(".mat"):
         shutil.copyfile(file, into / archive.name)
     elif tarfile.is_tarfile(file):
-        with tarfile.open(file) as members:
-            members.extractall(into, filter="data")
+        _untar(file, into)
     else:
         with zipfile.ZipFile(file) as zipped:
             zipped.extractall(into)
 
 
+def _download(archive: Archive, home: Path, staging: Path) -> Path:
+    say(f"Downloading {archive.url}")
+    pooch.HTTPDownloader(progressbar=True)(archive.url, str(file := staging / archive.name), None)
+    _verify(archive, file)
+    return file.rename(home / archive.name)
+
+
 def _add(archive: Archive, owned: Path | None, home: Path, staging: Path) -> None:
-    file = owned or staging / archive.name
+    file = owned
     try:
-        if not owned:
-            say(f"Downloading {archive.url}")
-            pooch.HTTPDownloader(progressbar=True)(archive.url, str(file), None)
+        if owned:
+            _verify(archive, owned)
+        file = owned or _download(archive, home, staging)
         _unpack(archive, file, staging / archive.under)
-    except (
-        OSError,
-        ValueError,
-        EOFError,
-        tarfile.TarError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except (OSError, *_DAMAGED) as error:
         if owned:
             raise UserError(f"Cannot use {owned} as {archive.name}: {error}") from None
+        if file and (archive.md5 or not isinstance(error, _DAMAGED)):
+            raise UserError(
+                f"Cannot unpack {file}, which is kept for the next try: {error}"
+            ) from None
+        if file:
+            file.unlink()
         raise UserError(
             f"Cannot fetch {archive.url}: {error}\nIf you have the file, name it with --archive."
         ) from None
-    if not owned:
-        file.rename(home / archive.name)
 
 
 # %% ../../nbs/data/download.ipynb #23893aa9

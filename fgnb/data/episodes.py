@@ -13,6 +13,7 @@ import numpy as np
 
 from .records import Records
 from ..errors import UserError, some
+from ..files import shareable
 from ..progress import say
 
 Place = tuple[int, int]  # a photo's row in the records, and an object's place in that photo
@@ -27,7 +28,7 @@ class Episode(NamedTuple):
 def places_by_class(records: Records) -> dict[str, dict[int, list[int]]]:
     """For each class, its objects in each photo, less difficult ones and copies of a photo."""
     found: dict[str, dict[int, list[int]]] = {}
-    copies = records.table["digest"].duplicated().tolist()
+    copies = records.table.get("group", records.table["digest"]).duplicated().tolist()
     for photo, row in enumerate(records.table.itertuples()):
         objects = row.objects if records.boxed else [(row.label, None, False)]
         for place, (label, _, difficult) in enumerate(objects):
@@ -80,4 +81,4 @@ def draw_episodes(
 def to_json(episodes: list[Episode], records: Records) -> str:
     """The episodes, with the paths of the photos that their numbers stand for."""
     listed = [episode._asdict() for episode in episodes]
-    return json.dumps({"photos": records.table["path"].tolist(), "episodes": listed})
+    return json.dumps({"photos": list(map(shareable, records.table["path"])), "episodes": listed})

@@ -6,45 +6,49 @@
 __all__ = ["PhotoStore", "shuffled_batches"]
 
 # %% ../../nbs/data/loading.ipynb #cb8225ee
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .photos import Source
-from .reading import photo_size, read_all, read_square
+from .reading import prefetch, read_keeping_aspect, read_square
+from ..progress import progress
 
 
 class PhotoStore:
-    """Photos as squares of `side` pixels, of which as many stay in memory as fit in `cache_gib`.
+    """Photos at the scale of `side` pixels, of which as many stay in memory as fit in `cache_gib`.
 
-    One error names all that are unreadable, and any among `others`, which are not kept.
+    They are squeezed to squares, unless they are to `keep_aspect`.
     """
 
     def __init__(
-        self, photos: Sequence[Source], side: int, cache_gib: float, others: Sequence[Source] = ()
+        self, photos: Sequence[Source], side: int, cache_gib: float, keep_aspect: bool = False
     ) -> None:
         self.photos, self.side = photos, side
-        kept = min(len(photos), int(cache_gib * 2**30) // (side * side * 3))
-        self.cache = np.empty((kept, side, side, 3), np.uint8)
-        everything = [*photos, *others]
+        self.read: Callable[[Source, int], tuple] = (
+            read_keeping_aspect if keep_aspect else read_square
+        )
+        self.cache: list[np.ndarray] = []
+        room = cache_gib * 2**30
+        with progress("Reading photos", len(photos)) as bar:
+            for pixels in prefetch(self._decoded, range(len(photos) if room else 0)):
+                if (room := room - pixels.nbytes) < 0:
+                    break
+                self.cache.append(pixels)
+                bar.update()
 
-        def read(index: int) -> None:
-            if index < len(self.cache):
-                self.cache[index] = read_square(everything[index], side)[0]
-            else:
-                photo_size(everything[index])
+    def _decoded(self, index: int) -> np.ndarray:
+        return self.read(self.photos[index], self.side)[0]
 
-        read_all(read, range(len(everything)))
-
-    def _square(self, index: int) -> np.ndarray:
-        is_kept = index < len(self.cache)
-        return self.cache[index] if is_kept else read_square(self.photos[index], self.side)[0]
+    def pixels(self, index: int) -> np.ndarray:
+        """One photo's `(height, width, 3)` bytes."""
+        return self.cache[index] if index < len(self.cache) else self._decoded(index)
 
     def __getitem__(self, indices: list[int]) -> Tensor:
-        """A `(B, 3, side, side)` batch of `uint8`."""
-        squares = np.stack([self._square(index) for index in indices])
+        """A `(B, 3, side, side)` batch of squeezed photos, as `uint8`."""
+        squares = np.stack([self.pixels(index) for index in indices])
         return torch.from_numpy(squares).permute(0, 3, 1, 2)
 
 

@@ -9,6 +9,8 @@ __all__ = [
     "THREADS",
     "prefetch",
     "read_square",
+    "size_keeping_aspect",
+    "read_keeping_aspect",
     "thumbnail",
     "attempt_all",
     "unless_failed",
@@ -55,6 +57,27 @@ def read_square(photo: Source, side: int) -> tuple[np.ndarray, tuple[int, int]]:
     """A photo squeezed to `(side, side, 3)` bytes, and the width and height of the original."""
     image, size = read_photo(photo, side)
     return np.asarray(image.resize((side, side), Image.Resampling.BILINEAR)), size
+
+
+def size_keeping_aspect(size: tuple[int, int], side: int, step: int = 1) -> tuple[int, int]:
+    """A photo's size at the scale of a square of that side, to the nearest `step` from that side.
+
+    Up to 3:2 it gets the square's area. A longer photo keeps the shorter side of one of 3:2, so
+    that its objects do not shrink, until it is eight sides long.
+    """
+    short, long = sorted(size)
+    scale = min(side / short / min(long / short, 1.5) ** 0.5, 8 * side / long)
+    width, height = (max(side + step * round((scale * x - side) / step), step) for x in size)
+    return width, height
+
+
+def read_keeping_aspect(
+    photo: Source, side: int, step: int = 1
+) -> tuple[np.ndarray, tuple[int, int]]:
+    """A photo at that size as `(height, width, 3)` bytes, and the size of the original."""
+    image, size = read_photo(photo, side)
+    wanted = size_keeping_aspect(size, side, step)
+    return np.asarray(image.resize(wanted, Image.Resampling.BILINEAR)), size
 
 
 def thumbnail(image: Image.Image, side: int = 128) -> str:

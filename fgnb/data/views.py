@@ -35,8 +35,12 @@ class View(NamedTuple):
 
     def centre(self, squares: Tensor) -> Tensor:
         """The middle of `(B, 3, stored, stored)` bytes, as floats in [0, 1]."""
-        middle = slice(self.margin, self.margin + self.side)
+        middle = slice(self.margin, self.margin + self.side - self.stored or None)
         return squares[..., middle, middle].float().div_(255)
+
+    def stretch(self, images: Tensor) -> Tensor:
+        """What takes an `xyxy` box from the square view to images that kept their aspect ratio."""
+        return images.new_tensor(images.shape[:1:-1] * 2) / self.side
 
     def to_fractions(self, boxes: Tensor) -> Tensor:
         """`xyxy` boxes in the view as fractions of the photo, clipped to it."""

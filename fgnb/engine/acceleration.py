@@ -8,6 +8,7 @@ __all__ = [
     "tidily",
     "choose_device",
     "has_bfloat16",
+    "Float32OnSmallMaps",
     "Acceleration",
     "enough_memory",
     "describe_device",
@@ -19,18 +20,21 @@ import ctypes
 import platform
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..data.reading import Item, Result, prefetch
 from .recipe import Runtime
 from .team import Team
 from ..errors import UserError
+from ..progress import say
 
 # Compiling is taken to cost 100 s and to save 12 ms a step, as for NTS-Net's `paper` on an H100.
 STEPS_THAT_REPAY_COMPILING = 8000
@@ -61,16 +65,46 @@ def _tune_malloc(options: dict[int, int]) -> None:
         ctypes.CDLL(None).mallopt(option, value)
 
 
+def _missing_kernels(device: torch.device) -> str:
+    """Why the installed torch cannot run on an NVIDIA card. Empty if it can."""
+    major, minor = torch.cuda.get_device_capability(device)
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    # Machine code runs on later cards of its own generation, and PTX on all later cards.
+    if not builds or any(
+        (int(first), int(second)) <= (major, minor) and (kind == "compute" or int(first) == major)
+        for kind, first, second in builds
+    ):
+        return ""
+    problem = (
+        f"torch {torch.__version__} was not built for the {torch.cuda.get_device_name(device)} "
+        f"(compute capability {major}.{minor})."
+    )
+    if major < 5:
+        return f"{problem} No current build is."
+    build = "cu126" if major < 10 else "cu130"
+    return (
+        f"{problem} Install the {build} build: pip install --force-reinstall 'torch<2.15' "
+        f"torchvision --index-url https://download.pytorch.org/whl/{build}"
+    )
+
+
+_say_once = cache(say)
+
+
 def choose_device(name: str) -> torch.device:
-    """The device of that name. For `auto`, an NVIDIA GPU if there is one, or else Apple's."""
-    team, apple = Team.launched(), torch.backends.mps.is_available()
-    if name == "auto":
+    """The device of that name. For `auto`, an NVIDIA GPU that torch can use, or else Apple's."""
+    team, apple, automatic = Team.launched(), torch.backends.mps.is_available(), name == "auto"
+    if automatic:
         name = "cuda" if torch.cuda.is_available() else "mps" if apple and team.size == 1 else "cpu"
     device = torch.device(f"cuda:{team.local_rank}" if name == "cuda" and team.size > 1 else name)
-    if (device.index or 0) >= {"cpu": 1, "mps": apple, "cuda": torch.cuda.device_count()}[
-        device.type
-    ]:
+    counts = {"cpu": 1, "mps": apple, "cuda": torch.cuda.device_count()}
+    if (device.index or 0) >= counts[device.type]:
         raise UserError(f"There is no device '{device}' on this machine.")
+    if device.type == "cuda" and (problem := _missing_kernels(device)):
+        if not automatic:
+            raise UserError(problem)
+        _say_once(f"Using the CPU, as {problem}")
+        return torch.device("cpu")
     return device
 
 
@@ -78,6 +112,25 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+# %% ../../nbs/engine/acceleration.ipynb #e63226ec
+class Float32OnSmallMaps(TorchFunctionMode):
+    """Within this block, a convolution of a map smaller than its kernel or stride is in float32."""
+
+    def __torch_function__(
+        self, function: Callable, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        if function is torch.conv2d and len(args) > 3:
+            maps, weight, bias, stride, *_ = args
+            strides = [stride] if isinstance(stride, int) else stride
+            if min(maps.shape[-2:]) < max(*weight.shape[2:], *strides):
+                bias = None if bias is None else bias.float()
+                with torch.autocast("cpu", enabled=False):
+                    return function(
+                        maps.float(), weight.float(), bias, *args[3:], **kwargs or {}
+                    ).bfloat16()
+        return function(*args, **kwargs or {})
 
 
 # %% ../../nbs/engine/acceleration.ipynb #544c18db
@@ -115,9 +168,25 @@ class Acceleration:
             if isinstance(layer, nn.Conv2d):  # other layers may hold tensors with no such layout
                 layer.to(memory_format=self.layout)  # type: ignore
 
-    def autocast(self, cached: bool = False) -> torch.autocast:
-        # A cached cast would outlive the capture of a CUDA graph.
-        return torch.autocast(self.device.type, torch.bfloat16, self.bfloat16, cache_enabled=cached)
+    @contextmanager
+    def autocast(self, cached: bool = False) -> Iterator[None]:
+        trains_on_cpu = self.bfloat16 and self.device.type == "cpu" and torch.is_grad_enabled()
+        with (
+            # A cached cast would outlive the capture of a CUDA graph.
+            torch.autocast(self.device.type, torch.bfloat16, self.bfloat16, cache_enabled=cached),
+            Float32OnSmallMaps() if trains_on_cpu else nullcontext(),
+        ):
+            yield
+
+    @contextmanager
+    def autotuning(self) -> Iterator[None]:
+        """Lets cuDNN time its kernels, unless the caller has asked it to be deterministic."""
+        cudnn = torch.backends.cudnn
+        before, cudnn.benchmark = cudnn.benchmark, self.tuned and not cudnn.deterministic
+        try:
+            yield
+        finally:
+            cudnn.benchmark = before
 
     def stage(self, batch: Tensor) -> Tensor:
         """Ready a host tensor for a copy to the device that nobody waits for."""

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..data.photos import Source
+from ..data.reading import read_keeping_aspect
 from ..data.records import Records
 from .acceleration import Acceleration
 from .method import Detector, Method
@@ -34,9 +36,17 @@ class BoxPredictor(Predictor):
     ) -> None:
         super().__init__(method, classes, acceleration)
         self.threshold = threshold
+        if method.recipe.keeps_aspect:
+            self.batch_size = 1  # photos differ in shape
+
+    def _pixels(self, photo: Source) -> tuple[np.ndarray, tuple[int, int]]:
+        if self.method.recipe.keeps_aspect:
+            return read_keeping_aspect(photo, self.view.side, step=32)  # the coarsest map's stride
+        return super()._pixels(photo)
 
     def _answer(self, images: Tensor, explain: bool) -> tuple[Tensor, ...]:
-        return tuple(column.cpu() for column in self.method.detect(images))
+        confidences, classes, boxes = self.method.detect(images)
+        return confidences.cpu(), classes.cpu(), (boxes / self.view.stretch(images)).cpu()
 
     def _ranking(self, answer: tuple, i: int, size: tuple[int, int], count: int) -> list[tuple]:
         found = self._row(answer, i, size)["detections"][:count].tolist()
@@ -55,11 +65,15 @@ class BoxPredictor(Predictor):
 
 
 def predictor_for(
-    method: Method, classes: list[str], acceleration: Acceleration, threshold: float | None
+    method: Method,
+    classes: list[str],
+    acceleration: Acceleration,
+    threshold: float | None,
+    aspect_ratio: float | None = None,
 ) -> Predictor:
     if isinstance(method, Detector):
         return BoxPredictor(method, classes, acceleration, threshold or THRESHOLD)
-    return Predictor(method, classes, acceleration, threshold)
+    return Predictor(method, classes, acceleration, threshold, aspect_ratio)
 
 
 # %% ../../nbs/engine/detecting.ipynb #df8dc68e

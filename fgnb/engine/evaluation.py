@@ -6,6 +6,8 @@
 __all__ = ["rank_metrics", "choose_rule", "score", "headline", "score_together"]
 
 # %% ../../nbs/engine/evaluation.ipynb #5e38c693
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import compress
 
 import numpy as np
@@ -76,14 +78,14 @@ def rank_metrics(
     shown = (targets == 1).any(axis=0)
     areas = multilabel.average_precisions(scores, targets)[:, 0, shown]
     eleven, all_point, plain = areas.mean(axis=1).tolist()
-    low, high = multilabel.interval(eleven, multilabel.resampled_map(scores, targets))
-    metrics = {"map": eleven, "map_low": max(low, 0.0), "map_high": min(high, 100.0)}
-    metrics |= {"map_all_point": all_point, "map_uninterpolated": plain}
+    low, high = multilabel.interval(plain, multilabel.resampled_map(scores, targets))
+    metrics = {"map": plain, "map_low": max(low, 0.0), "map_high": min(high, 100.0)}
+    metrics |= {"map_11_point": eleven, "map_all_point": all_point, "map_uninterpolated": plain}
     metrics["classes_left_out"] = int((~shown).sum())
     named = multilabel.top_three(scores, TOP_THREE_FLOORS[output])
     metrics |= {f"top3_{k}": v for k, v in multilabel.label_set_scores(named, targets).items()}
     keys = [f"ap/{name}" for name in compress(classes, shown)]
-    return metrics | dict(zip(keys, areas[0].tolist(), strict=True))
+    return metrics | dict(zip(keys, areas[2].tolist(), strict=True))
 
 
 def _multi_label(
@@ -105,6 +107,27 @@ def choose_rule(predictor: Predictor, validation: Records) -> float:
 
 
 # %% ../../nbs/engine/evaluation.ipynb #bd486c5b
+def _main_score(
+    predictor: Predictor, predictions: pd.DataFrame, targets: np.ndarray
+) -> dict[str, float]:
+    if isinstance(predictor, BoxPredictor):
+        return {"map": box_metrics(predictions, predictor.classes)["map"]}
+    if predictor.rule:
+        return {"map": multilabel.mean_ap(np.stack(predictions["scores"]), targets)}
+    right = predictions["label"] == np.take(predictor.classes, targets)
+    return {"top1": 100 * float(right.mean())}
+
+
+def _without_copies(
+    records: Records, main_score: Callable[[np.ndarray], dict[str, float]]
+) -> dict[str, float]:
+    """If some photos are copies of training photos: how many, and the main score of the others."""
+    if "is_copy" not in records.table or (kept := ~records.table["is_copy"].to_numpy()).all():
+        return {}
+    scores = main_score(kept) if replace(records, table=records.table[kept]).present else {}
+    return {"copies": int((~kept).sum())} | {f"{k}_without_copies": v for k, v in scores.items()}
+
+
 def score(
     predictor: Predictor, records: Records, description: str = "Scoring"
 ) -> tuple[dict[str, float], pd.DataFrame]:
@@ -141,6 +164,9 @@ def score(
         metrics |= _single_label(predictor, predictions, table)
     if "glimpses" in predictions:
         metrics |= _where_it_glimpsed(predictor, predictions, table)
+    metrics |= _without_copies(
+        records, lambda kept: _main_score(predictor, predictions[kept], targets[kept])
+    )
     return metrics, predictions
 
 
@@ -148,12 +174,9 @@ def headline(predictor: Predictor, records: Records) -> float:
     """Top-1 or mAP alone, which needs neither explanations nor an interval."""
     if isinstance(predictor, BoxPredictor):
         return score(predictor, records, "")[0]["map"]
-    predictions = predictor(records.photos, "")
-    if not predictor.rule:
-        return accuracy(records.table["label"].reset_index(drop=True), predictions["label"])["top1"]
-    targets = records.targets(predictor.classes)
-    areas = multilabel.average_precisions(np.stack(predictions["scores"]), targets)
-    return float(areas[0, 0, (targets == 1).any(axis=0)].mean())
+    predictions, targets = predictor(records.photos, ""), records.targets(predictor.classes)
+    (value,) = _main_score(predictor, predictions, targets).values()
+    return value
 
 
 def score_together(predictors: list[Predictor], records: Records) -> dict[str, float]:
@@ -164,4 +187,7 @@ def score_together(predictors: list[Predictor], records: Records) -> dict[str, f
     scores = np.mean([np.stack(score(each, records)[1]["scores"]) for each in predictors], axis=0)
     classes = predictors[0].classes
     targets = records.as_multilabel().targets(classes)
-    return {"photos": len(records)} | rank_metrics(scores, targets, classes, rule.output)
+    metrics = {"photos": len(records)} | rank_metrics(scores, targets, classes, rule.output)
+    return metrics | _without_copies(
+        records, lambda kept: {"map": multilabel.mean_ap(scores[kept], targets[kept])}
+    )

@@ -15,11 +15,13 @@ from functools import partial
 
 import torch
 
+from ..data.copies import APPEARANCE
 from ..data.loading import PhotoStore
 from .acceleration import enough_memory
 from .evaluation import choose_rule, headline, score
 from .examples import save_examples
 from .method import Method
+from .originals import remember_photos
 from .parallel import from_leader
 from .plan import Plan, build, training_photos
 from .recipe import Recipe
@@ -99,7 +101,7 @@ def _claimed(plan: Plan) -> Iterator[Run]:
         try:
             if not run.metrics:  # or another process has finished it meanwhile
                 run.save_record()
-                columns = ["path", *plan.records.label_columns, "split", "digest"]
+                columns = ["path", *plan.records.label_columns, "split", "digest", *APPEARANCE]
                 run.save_table("photos", plan.records.table[columns])
             yield run
         except (UserError, KeyboardInterrupt) as stop:
@@ -152,6 +154,7 @@ def fit(plan: Plan) -> Run:
     """Carry out a plan: afresh, from its last epoch, or not at all if it is finished."""
     say(str(plan))
     team = _met(plan)
+    team.led(partial(remember_photos, plan.records, plan.record.data.fingerprint))
     if run := team.led(partial(_finished, plan)):
         return run
     say(f"Loading {plan.record.weights}" if plan.record.weights else "Starting from random weights")

@@ -25,16 +25,16 @@ class FusedConvolution(nn.Module):
     def __init__(self, layer: nn.Conv2d, relu: bool) -> None:
         super().__init__()
         self.layer, self.activation = layer, "relu" if relu else "none"
-        self.packed: dict[torch.Size, Tensor] = {}
+        self.packed: Tensor | None = None  # for the first shape; oneDNN reorders it for others
 
     @torch.no_grad()
     def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
         layer, onednn = self.layer, torch.ops.mkldnn
         shape = layer.padding, layer.stride, layer.dilation, layer.groups
         x = x.to(layer.weight.dtype).contiguous(memory_format=torch.channels_last)
-        if x.shape not in self.packed:
-            self.packed[x.shape] = onednn._reorder_convolution_weight(layer.weight, *shape, x.shape)
-        operands = self.packed[x.shape], layer.bias, *shape
+        if self.packed is None:
+            self.packed = onednn._reorder_convolution_weight(layer.weight, *shape, x.shape)
+        operands = self.packed, layer.bias, *shape
         after = self.activation, list[float](), ""
         if shortcut is None:
             return onednn._convolution_pointwise(x, *operands, *after)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from .recipe import Recipe
 from ..errors import unknown
+from ..ideas.precision import Float32Linear
 
 
 class Batch(NamedTuple):
@@ -99,10 +100,12 @@ class Method(nn.Module, ABC):
         return Explanation(*self(images))
 
     def start_from(self, labels: Tensor) -> None:
-        """Start each sigmoid at its class's share of all training photos' labels."""
-        for head in self.heads.values():
-            if self.recipe.zero_heads and isinstance(head, nn.Linear):
-                nn.init.zeros_(head.weight)
+        """Zero the classifiers if asked. Start each sigmoid at its class's share of `labels`."""
+        if self.recipe.zero_heads:
+            whole = [head for head in self.heads.values() if isinstance(head, nn.Linear)]
+            last = [layer for layer in self.heads.modules() if isinstance(layer, Float32Linear)]
+            for parameter in nn.ModuleList(whole + last).parameters():
+                nn.init.zeros_(parameter)
         if labels.ndim == 2 and self.recipe.output == "sigmoid":
             shares = ((labels == 1).sum(dim=0) + 1) / (len(labels) + 2)
             for head in self.heads.values():
@@ -139,8 +142,8 @@ class Method(nn.Module, ABC):
         return F.dropout(vectors, self.recipe.dropout, self.training)
 
     def pool(self, features: Tensor) -> Tensor:
-        """The mean of a `(B, D, h, w)` map, with dropout."""
-        return self.dropout(features.mean(dim=(2, 3)))
+        """The mean of a `(B, D, h, w)` map in float32, with dropout."""
+        return self.dropout(features.float().mean(dim=(2, 3)))
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The mean cross-entropy: of a softmax, smoothed, or of a sigmoid for each known class."""

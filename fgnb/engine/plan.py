@@ -16,7 +16,7 @@ import torch
 from ..data.copies import fingerprint
 from ..data.loading import PhotoStore
 from ..data.records import Records
-from .acceleration import Acceleration, describe_device
+from .acceleration import Acceleration, describe_device, enough_memory
 from .detecting import THRESHOLD, predictor_for
 from .label_sets import UNCHOSEN
 from .method import Batch, Method
@@ -65,6 +65,13 @@ class Plan:
             return None
         return THRESHOLD if self.records.boxed else UNCHOSEN[self.recipe.output]
 
+    @property
+    def aspect_ratio(self) -> float | None:
+        """For a classifier of whole photos: the training photos' median, and at least 4:3."""
+        if not self.recipe.whole_photo or self.records.boxed:
+            return None
+        return max(float(self.records.part("train").table["aspect_ratio"].median()), 4 / 3)
+
     @cached_property
     def acceleration(self) -> Acceleration:
         chosen = Acceleration.choose(self.runtime, self.recipe.epochs * self.steps_per_epoch)
@@ -96,13 +103,16 @@ class Plan:
             device=describe_device(self.acceleration.device),
             acceleration=str(self.acceleration),
             threshold=self.threshold,
+            aspect_ratio=self.aspect_ratio,
         )
 
     def existing_run(self) -> Run | None:
         return existing_run(self.folder, self.record, type(self.recipe)().model_dump())
 
     def predictor(self, method: Method) -> Predictor:
-        return predictor_for(method, self.records.classes, self.acceleration, self.threshold)
+        return predictor_for(
+            method, self.records.classes, self.acceleration, self.threshold, self.aspect_ratio
+        )
 
     def __str__(self) -> str:
         record, paper = self.record, self.method.recipe_for("paper", self.records.benchmark)
@@ -122,7 +132,10 @@ class Plan:
 def build(plan: Plan) -> Method:
     """The untrained model, tried on one blank image."""
     recipe = plan.recipe
-    with seeded(plan.acceleration.device, recipe.seed):
+    smaller = enough_memory(
+        f"Set a smaller image_size than {recipe.image_size}, or a smaller model."
+    )
+    with smaller, seeded(plan.acceleration.device, recipe.seed):
         method = plan.method(recipe, len(plan.records.classes))
     blank = Batch(torch.zeros(1, 3, recipe.view_side, recipe.view_side), method.blank_labels)
     try:
@@ -138,13 +151,10 @@ def build(plan: Plan) -> Method:
 
 
 def training_photos(plan: Plan) -> tuple[PhotoStore, torch.Tensor]:
-    """The photos to train on, and their labels. The others are proved readable too."""
+    """The photos to train on, and their labels."""
     training, budget = plan.records.part("train"), plan.runtime.cache_gib
-    others = [
-        photo for split in ("tune", "val", "test") for photo in plan.records.part(split).photos
-    ]
     if budget is None:
         budget = 8 if plan.acceleration.device.type == "cuda" else 1.5
     budget /= plan.acceleration.team.local_size
-    photos = PhotoStore(training.photos, plan.recipe.view.stored, budget, others)
+    photos = PhotoStore(training.photos, plan.recipe.view.stored, budget, plan.recipe.keeps_aspect)
     return photos, torch.tensor(training.targets(plan.records.classes))

@@ -6,6 +6,7 @@
 __all__ = ["BATCH_SIZES", "ON_THE_CPU", "Size", "Outcome", "Predictor"]
 
 # %% ../../nbs/engine/prediction.ipynb #b461a1c0
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from itertools import chain, islice
 from typing import Any
@@ -22,6 +23,7 @@ from .acceleration import Acceleration, enough_memory, tidily
 from .folding import folded
 from .label_sets import LabelRule
 from .method import Explanation, Method
+from .wide_photos import merge_windows, read_windows, windows_along
 from ..errors import UserError
 from ..progress import progress
 
@@ -35,7 +37,8 @@ Outcome = tuple[Source, Size | UserError]  # a photo, and its size or why it has
 class Predictor:
     """A method as it is now, with the names of its classes, on a device.
 
-    With a `threshold`, it gives each photo a set of labels.
+    With a `threshold`, it gives each photo a set of labels. With the `aspect_ratio` of its training
+    photos, it looks at much longer ones window by window.
     """
 
     def __init__(
@@ -44,31 +47,43 @@ class Predictor:
         classes: list[str],
         acceleration: Acceleration,
         threshold: float | None = None,
+        aspect_ratio: float | None = None,
     ) -> None:
         self.rule = LabelRule(method.recipe.output, threshold) if threshold else None
         method = folded(method, acceleration) if acceleration.tuned else method.eval()
         with enough_memory(ON_THE_CPU):
             acceleration.place(method)
         self.method, self.classes, self.acceleration = method, classes, acceleration
-        self.view = method.recipe.test_view
+        self.view, self.aspect_ratio = method.recipe.test_view, aspect_ratio
         self.batch_size = BATCH_SIZES[acceleration.device.type]
         if acceleration.device.type == "cuda":  # a run that was trained on a small card
             self.batch_size = max(self.batch_size // method.recipe.accumulate, 1)
 
+    def _pixels(self, photo: Source) -> tuple[np.ndarray, Size]:
+        return read_square(photo, self.view.stored)
+
+    def _batch(self, pixels: Sequence[np.ndarray | None]) -> Tensor:
+        """A full batch of bytes, with a blank for each None and for what is lacking."""
+        shape = next((x.shape for x in pixels if x is not None), (*[self.view.stored] * 2, 3))
+        batch = np.zeros((self.batch_size, *shape), np.uint8)
+        for index, each in enumerate(pixels):
+            batch[index] = 0 if each is None else each
+        return self.acceleration.stage(torch.from_numpy(batch).permute(0, 3, 1, 2))
+
     def _read(self, photos: Sequence[Source]) -> tuple[Tensor, list[Outcome]]:
-        squares = np.zeros((self.batch_size, self.view.stored, self.view.stored, 3), np.uint8)
+        pixels: list[np.ndarray | None] = [None] * len(photos)
         outcomes: list[Outcome] = []
         for index, photo in enumerate(photos):
             try:
-                squares[index], size = read_square(photo, self.view.stored)
+                pixels[index], size = self._pixels(photo)
                 outcomes.append((photo, size))
             except UserError as error:
                 outcomes.append((photo, UserError(str(error))))  # without the frames and pixels
-        return self.acceleration.stage(torch.from_numpy(squares).permute(0, 3, 1, 2)), outcomes
+        return self._batch(pixels), outcomes
 
     def images(self, photos: Sequence[Source]) -> Tensor:
         """The views that the model is given of a few photos."""
-        squares = np.stack([read_square(photo, self.view.stored)[0] for photo in photos])
+        squares = np.stack([self._pixels(photo)[0] for photo in photos])
         return self._views(torch.from_numpy(squares).permute(0, 3, 1, 2))
 
     def _views(self, squares: Tensor) -> Tensor:
@@ -144,6 +159,21 @@ class Predictor:
             row["heat"] = Heat(answer.heat[i].numpy(), self._in_photo(self.view.box, size))
         return row
 
+    def _answer_windows(
+        self, photo: Source, windows: Tensor, explain: bool
+    ) -> tuple[Explanation, int]:
+        squares, step = list(read_windows(photo, windows, self.view.stored)), self.batch_size
+        batches = (
+            self._batch(squares[start : start + step]) for start in range(0, len(squares), step)
+        )
+        parts = zip(*(self._answer(self._views(batch), explain) for batch in batches), strict=True)
+        answers = Explanation._make(
+            None if x[0] is None else torch.cat(x)[: len(windows)] for x in parts
+        )
+        return merge_windows(
+            answers, windows, self.view.side, bool(self.rule), self.method.finds == "classes"
+        )
+
     def rows(
         self, photos: Iterable[Source], description: str, explain: bool, top_k: int | None = None
     ) -> Iterator[tuple[Source, dict[str, Any] | UserError]]:
@@ -154,8 +184,18 @@ class Predictor:
             sizes = {i: size for i, (_, size) in enumerate(outcomes) if isinstance(size, tuple)}
             answer: Any = self._answer(images, explain) if sizes else None
             for i, size in sizes.items():
-                ranking = {"ranking": self._ranking(answer, i, size, top_k)} if top_k else {}
-                rows[i] = rows[i][0], self._row(answer, i, size) | ranking
+                photo, own, place = rows[i][0], answer, i
+                windows = windows_along(size, self.aspect_ratio or math.inf)
+                if len(windows) > 1:
+                    own, place = self._answer_windows(photo, windows, explain)
+                row = self._row(own, place, size)
+                if len(windows) > 1 and "heat" in row:
+                    row["heat"] = row["heat"]._replace(
+                        box=self._in_photo(windows[place] * self.view.side, size)
+                    )
+                if top_k:
+                    row["ranking"] = self._ranking(own, place, size, top_k)
+                rows[i] = photo, row
             return rows
 
         return chain.from_iterable(self.each_batch(answer_all, photos, description))

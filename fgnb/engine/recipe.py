@@ -55,8 +55,9 @@ class Recipe(Settings):
     frozen_stride: int = Field(0, ge=0)  # the backbone's stages of up to this stride do not learn
     frozen_stages: int = Field(0, ge=0)  # nor do this many of its first stages, or blocks
     raw_maps: bool = False  # leaves a transformer's or a ConvNeXt's maps as timm gives them
-    image_size: int = Field(448, ge=32)
+    image_size: int = Field(448, ge=32, le=4096)
     view_share: float = Field(448 / 600, ge=0.25, le=1)  # of the photo's side, that a view covers
+    whole_photo: bool = False  # prediction sees the whole photo, and not its central view
     zoom: float = Field(0.0, ge=0, lt=1)  # training windows are 1 ± zoom times as wide
     padding: int = Field(0, ge=0)  # black pixels around the square, that a window may include
     colour_jitter: bool = False
@@ -101,7 +102,12 @@ class Recipe(Settings):
     @property
     def test_view(self) -> View:
         """What the model is given at prediction."""
-        return self.view
+        return View(self.view_side, self.view_side) if self.whole_photo else self.view
+
+    @property
+    def keeps_aspect(self) -> bool:
+        """Whether the model is given photos in their own shape, and not squeezed to a square."""
+        return False
 
     @property
     def output(self) -> Literal["sigmoid", "softmax"]:

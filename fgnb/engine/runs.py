@@ -36,7 +36,7 @@ from torch import Tensor
 from ..data.finding import is_litter
 from ..data.records import Records
 from ..errors import UserError
-from ..files import locked, to_csv, write_atomically
+from ..files import locked, shareable, to_csv, write_atomically
 from ..ideas.backbones import is_layer_normed
 
 FORMAT = 1
@@ -81,6 +81,7 @@ class RunRecord(BaseModel):
     acceleration: str
     seconds: float = 0  # of training, without reading photos and scoring
     threshold: float | None = None  # for naming labels or boxes; None for one label a photo
+    aspect_ratio: float | None = None  # of the training photos; None if no photo is cut up
     metrics: dict[str, int | float] = {}  # empty until the run has finished, and after enrolment
     enrolments: list[Enrolment] = []
 
@@ -149,8 +150,14 @@ class Run:
         return "top1" if self.record.threshold is None else "map"
 
     @property
+    def has_11_point_map(self) -> bool:
+        """Whether `map` and `ap/CLASS` are 11-point APs, as in runs that lack `map_11_point`."""
+        return "map" in self.metrics and "map_11_point" not in self.metrics
+
+    @property
     def headline(self) -> str:
-        return f"{MEASURES[self.measure]} {self.metrics[self.measure]:.1f}"
+        name = "11-point " * self.has_11_point_map + MEASURES[self.measure]
+        return f"{name} {self.metrics[self.measure]:.1f}"
 
     def __repr__(self) -> str:
         unscored = "enrolled" if self.record.enrolments else "unfinished"
@@ -164,6 +171,8 @@ class Run:
         write_atomically(self.folder / "history.csv", to_csv(pd.DataFrame(rows).round(6)))
 
     def save_table(self, name: str, table: pd.DataFrame) -> None:
+        if "path" in table:
+            table = table.assign(path=table["path"].map(shareable))
         text = json.dumps(table.to_dict("records"), default=lambda array: array.tolist())
         write_atomically(self.folder / f"{name}.json", text)
 

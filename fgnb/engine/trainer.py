@@ -25,7 +25,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.augmentation import cut_windows, jitter_colours, move_objects, random_windows
+from fgnb.data.augmentation import (
+    cut_square,
+    cut_windows,
+    jitter_colours,
+    move_objects,
+    random_windows,
+)
 from ..data.loading import PhotoStore, shuffled_batches
 from ..data.reading import prefetch
 from .acceleration import Acceleration, Replayed, tidily
@@ -75,6 +81,7 @@ class Step:
         if self.team.size > 1:
             self.losses = team_losses(method, self.team)
         elif acceleration.compiled:
+            torch.compiler.reset()  # it compiles one function eight times at most, over all runs
             self.losses = torch.compile(method.losses, fullgraph=True, dynamic=False)
         replays = acceleration.graphed and method.fixed_shapes
         self.replayed = Replayed(self._update) if replays else None
@@ -90,9 +97,10 @@ class Step:
             with self.losses.no_sync() if waits else nullcontext():  # type: ignore
                 with self.acceleration.autocast():
                     terms = self.losses(piece)
-                values = torch.stack(list(terms.values())) * (len(piece.images) / whole)
-                (size * values.sum()).backward()  # DDP takes the mean over processes
-            totals.append(values.detach())
+                share = len(piece.images) / whole
+                losses = [term for name, term in terms.items() if name not in self.method.gauges]
+                (size * share * torch.stack(losses).sum()).backward()  # DDP takes the mean
+            totals.append(share * torch.stack(list(terms.values())).detach())
         self.names = list(terms)
         self.optimiser.step()
         self.optimiser.zero_grad()
@@ -104,8 +112,9 @@ class Step:
         images = batch.images.contiguous(memory_format=self.acceleration.layout)
         try:
             return (self.replayed or self._update)(images, batch.labels)
-        except torch._dynamo.exc.BackendCompilerFailed as error:
+        except torch._dynamo.exc.TorchDynamoException as error:  # also a missing or unfit Triton
             say(f"Cannot compile here, so going on uncompiled: {str(error).splitlines()[0]}")
+            self.optimiser.zero_grad()  # the backward pass may have failed half-way
             self.losses = self.method.losses
             self.acceleration = replace(self.acceleration, compiled=False)
             return (self.replayed or self._update)(images, batch.labels)
@@ -141,8 +150,14 @@ def epoch_batches(step: Step, photos: PhotoStore, labels: Tensor, team: Team) ->
     if team.rank:  # all shuffle alike, but each draws windows and dropout of its own
         torch.manual_seed(torch.initial_seed() + team.rank)
 
+    draws = torch.rand(len(labels) * recipe.keeps_aspect, 3)  # here, and not in the threads
+
     def gather(indices: list[int]) -> list[Tensor]:
-        return [acceleration.stage(source[team.share(indices)]) for source in (photos, labels)]
+        own = team.share(indices)
+        if not recipe.keeps_aspect:
+            return [acceleration.stage(source[own]) for source in (photos, labels)]
+        cut = (cut_square(photos.pixels(i), labels[i], photos.side, draws[i]) for i in own)
+        return [acceleration.stage(torch.stack(each)) for each in zip(*cut, strict=True)]
 
     for staged in tidily(prefetch(gather, batches)):
         squares, targets = map(acceleration.fetch, staged)
@@ -175,7 +190,7 @@ def train_epoch(
     recipe, device = step.method.train().recipe, step.acceleration.device
     steps = math.ceil(len(labels) / recipe.batch_size)
     averaged_from = round((1 - recipe.averaging) * recipe.epochs * steps)
-    autotuned = torch.backends.cudnn.flags(enabled=True, benchmark=step.acceleration.tuned)
+    autotuned = step.acceleration.autotuning()
     with seeded(device, recipe.seed, epoch), autotuned, step.acceleration.keeping_memory():
         totals = torch.zeros((), device=device)
         batches = epoch_batches(step, photos, labels, step.team)
@@ -187,6 +202,7 @@ def train_epoch(
     if epoch == recipe.epochs:
         step.method.load_weights(step.method.weights() | step.average)
     means = dict(zip(step.names, (step.team.total(totals) / steps).tolist(), strict=True))
+    gauges = {name: means.pop(name) for name in step.method.gauges}
     sound = torch.stack([tensor.isfinite().all() for tensor in step.method.weights().values()])
     if not (math.isfinite(sum(means.values())) and sound.all()):
         kept = f" The state after epoch {epoch - 1} is kept." if epoch > 1 else ""
@@ -195,7 +211,6 @@ def train_epoch(
             f"Try a lower lr{', in another folder' * bool(kept)}."
         )
     settle(step, photos, labels, epoch)
-    gauges = {name: means.pop(name) for name in step.method.gauges}
     return {"loss": sum(means.values())} | {f"loss_{name}": means[name] for name in means} | gauges
 
 

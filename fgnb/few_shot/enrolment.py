@@ -14,19 +14,19 @@ import torch
 from torch import Tensor
 
 from ..data.boxes import with_boxes
-from ..data.copies import fingerprint, with_digests
+from ..data.copies import APPEARANCE, all_readable, fingerprint
 from ..data.episodes import Place, places_by_class
-from ..data.reading import photo_size, read_all
 from ..data.records import Records
 from ..data.sources import open_data
-from ..engine.examples import find_examples, read_examples
+from ..engine.examples import COLUMNS, find_examples, read_examples
 from ..engine.method import Detector
+from ..engine.originals import remember_photos
 from ..engine.prediction import Predictor
 from ..engine.runs import Enrolment, Run, RunRecord, existing_run, writing
 from ..errors import UserError, some
 from . import adapting
 from .regions import Regions, describe
-from ..files import digest
+from ..files import digest, shareable
 from ..ideas.mixture import MixtureHead
 from ..progress import say
 from ..settings import paths
@@ -43,9 +43,7 @@ def read_support(support: str | Path, boxed: bool) -> Records:
         raise UserError(
             f"{records.name} has several labels to a photo. Give a folder for each class."
         )
-    else:
-        read_all(photo_size, records.photos)
-    return with_digests(replace(records, table=records.table.assign(split="support")))
+    return all_readable(replace(records, table=records.table.assign(split="support")))
 
 
 def _new_classes(records: Records, old: list[str]) -> dict[str, list[Place]]:
@@ -95,7 +93,9 @@ def _examples(
 ) -> pd.DataFrame:
     embeddings = regions.through(head.embed, head.representatives.device).features[:, 0].float()
     modes = dict(zip(new, head.representatives.detach()[len(old) :], strict=True))
-    return pd.concat([before[before["label"].isin(old)], find_examples(embeddings, modes, records)])
+    kept = before.loc[before["label"].isin(old), COLUMNS]
+    kept["paths"] = [[*map(shareable, paths)] for paths in kept["paths"]]
+    return pd.concat([kept, find_examples(embeddings, modes, records)])
 
 
 def enrol(
@@ -112,6 +112,10 @@ def enrol(
         raise UserError(
             f"The run in {run.folder} has no representatives. "
             "Only repmet, and repmet-detector with its mixture head, can enrol classes."
+        )
+    if out and Path(out).expanduser().resolve() == run.folder.resolve():
+        raise UserError(
+            f"Enrolment makes a new run, and leaves {run.folder} as it is. Choose another folder."
         )
     records = read_support(support, isinstance(predictor.method, Detector))
     old = [] if only_new else run.record.classes
@@ -136,10 +140,13 @@ def enrol(
     folder = Path(out).expanduser() if out else paths().results / "runs" / name
     existing_run(folder, record, {})  # refuses a folder that holds anything else
     tables = {
-        "photos": pd.concat([run.table("photos"), records.table[["path", "split", "digest"]]])
+        "photos": pd.concat(
+            [run.table("photos"), records.table[["path", "split", "digest", *APPEARANCE]]]
+        )
     }
     if not records.boxed:
         tables["examples"] = _examples(read_examples(run), old, head, new, regions, records)
+    remember_photos(records, enrolment.support)
     with writing(folder):
         existing_run(folder, record, {})  # another process may have come meanwhile
         enrolled = Run(folder, record)

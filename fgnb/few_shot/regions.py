@@ -71,6 +71,8 @@ def _describe_batch(method: nn.Module, images: Tensor, truth: Tensor) -> tuple[T
         whole = method.features(images)[:, None]  # type: ignore
         return whole, whole, truth, truth.new_zeros(len(truth), 1).long()
     pyramid, proposals, features, boxes = method.look(images)
+    stretch = method.recipe.test_view.stretch(images)
+    truth, boxes = truth * stretch, boxes / stretch
     examples = stand_ins(proposals, features, truth, method.reader(images, pyramid, truth))
     return features, examples, boxes, match(proposals, truth)
 

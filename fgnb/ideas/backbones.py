@@ -103,10 +103,16 @@ def _transformer(name: str, pretrained: bool, stages: tuple[int, ...]) -> Any:
     return net
 
 
+def _whole_patches(images: Tensor, patch: int) -> Tensor:
+    """The images at the nearest size that patches of that side fill exactly."""
+    whole = [max(round(side / patch), 1) * patch for side in images.shape[2:]]
+    fits = whole == list(images.shape[2:])
+    return images if fits else F.interpolate(images, whole, mode="bilinear")
+
+
 def _token_maps(net: Any, images: Tensor, strides: list[int]) -> list[Tensor]:
     size, patch = images.shape[2:], net.feature_info.reduction()[-1]
-    whole = [max(round(side / patch), 1) * patch for side in size]
-    images = images if whole == list(size) else F.interpolate(images, whole, mode="bilinear")
+    images = _whole_patches(images, patch)
     blocks = net.feature_info.out_indices
     found = net.forward_intermediates(
         images, blocks, return_prefix_tokens=True, norm=True, intermediates_only=True
@@ -145,11 +151,11 @@ class Backbone(nn.Module):
         super().__init__()
         self.tokens = not raw and is_model_in_modules(name, TRANSFORMERS)
         self.standardises = not raw and not self.tokens and is_layer_normed(name)
+        self.swin = not raw and is_model_in_modules(name, ["swin_transformer"])
         if self.tokens:
             net = _transformer(name, pretrained, stages)
         else:
-            swin = not raw and is_model_in_modules(name, ["swin_transformer"])
-            any_size = {"strict_img_size": False} if swin else {}
+            any_size = {"strict_img_size": False} if self.swin else {}
             net = _create(name, pretrained, features_only=True, out_indices=stages, **any_size)
         self.net = net
 
@@ -188,7 +194,7 @@ class Backbone(nn.Module):
         if self.tokens:
             maps = _token_maps(self.net, normalised, self.strides)
         else:
-            maps = self.net(normalised)
+            maps = self.net(_whole_patches(normalised, 4) if self.swin else normalised)
         maps = [self.channels_first(features) for features in maps]
         if self.standardises:
             return [F.layer_norm(m.movedim(1, 3), m.shape[1:2]).movedim(3, 1) for m in maps]

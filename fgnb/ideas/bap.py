@@ -10,10 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .precision import without_autocast
+
 
 def attention_pool(features: Tensor, attention_maps: Tensor) -> Tensor:
     """The `(B, M, D)` means of `(B, D, h, w)` features under `(B, M, h, w)` maps, in float32."""
-    with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):
+    with without_autocast(features):
         product = attention_maps.flatten(2).float() @ features.flatten(2).float().mT
     return product / features.shape[2:].numel()
 

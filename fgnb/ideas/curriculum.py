@@ -20,6 +20,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .precision import Float32Linear
+
 
 def stage_encoder(channels: int, hidden: int, width: int, momentum: float) -> nn.Sequential:
     """From a `(B, channels, h, w)` map to `(B, width)`. `momentum` is its normalisation's."""
@@ -43,7 +45,7 @@ def classifier(width: int, hidden: int, num_classes: int, dropout: float = 0) ->
         nn.BatchNorm1d(hidden),
         nn.ELU(),
         nn.Dropout(dropout),
-        nn.Linear(hidden, num_classes),
+        Float32Linear(hidden, num_classes),
     )
 
 

@@ -9,6 +9,8 @@ __all__ = ["Discriminant"]
 import torch
 from torch import Tensor, nn
 
+from .precision import without_autocast
+
 
 class Discriminant(nn.Module):
     """Gathers `(B, width)` features and their labels, and gives the linear layer that fits them."""
@@ -28,7 +30,7 @@ class Discriminant(nn.Module):
         features, labels = self.whole_batch(features.detach().float()), self.whole_batch(labels)
         self.counts.index_add_(0, labels, torch.ones_like(features[:, 0]))
         self.sums.index_add_(0, labels, features)
-        with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):
+        with without_autocast(features):
             self.products += features.T @ features
 
     def layer(self, shrinkage: float = 0.5, temperature: float = 1.0) -> dict[str, Tensor]:
@@ -42,4 +44,4 @@ class Discriminant(nn.Module):
         weight = torch.linalg.solve(covariance, means.T).T / temperature
         bias = (counts / counts.sum()).log() - (weight * means).sum(dim=1) / 2
         centred = {"weight": weight - weight.mean(dim=0), "bias": bias - bias.mean()}
-        return {name: values.float() for name, values in centred.items()}  # small, for bfloat16
+        return {name: values.float() for name, values in centred.items()}

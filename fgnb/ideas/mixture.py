@@ -23,12 +23,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .precision import Float32Linear, without_autocast
+
 FAR = 1e4  # the squared distance to a spare slot. Infinity would make gradients NaN.
 
 
 def squared_distances(embeddings: Tensor, representatives: Tensor) -> Tensor:
     """`(..., N, K)`, between `(..., e)` and `(N, K, e)` vectors, all scaled to unit length."""
-    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+    with without_autocast(embeddings):
         lengths = representatives.norm(dim=2)  # to divide by: cheaper than a scaled copy
         dots = torch.einsum(
             "...e,nke->...nk", F.normalize(embeddings.float(), dim=-1), representatives
@@ -123,6 +125,15 @@ class MixtureHead(nn.Module):
             "margin": geometry.margin_weight * margins,
         }
 
+    def start_undecided(self) -> None:
+        """Give every class the same representatives, and so the same logit."""
+        self.representatives.detach()[1:] = self.representatives.detach()[0]
+
+    @property
+    def is_undecided(self) -> bool:
+        first, *others = self.representatives
+        return bool(others) and all(map(first.equal, others))
+
     @torch.no_grad()
     def recluster(self, features: Tensor, labels: Tensor) -> None:
         """Move the representatives of each class in `labels` to the centres of its embeddings."""
@@ -133,7 +144,7 @@ class MixtureHead(nn.Module):
 
 
 # %% ../../nbs/ideas/mixture.ipynb #9eb63693
-class LinearHead(nn.Linear):
+class LinearHead(Float32Linear):
     """From `(..., D)` features to `(..., 1 + N)` logits, the background's first."""
 
     def losses(self, features: Tensor, labels: Tensor, smoothing: float = 0) -> dict[str, Tensor]:

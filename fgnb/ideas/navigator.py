@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .anchors import FRAME, LEVELS, RATIOS, make_anchors, nms, overlaps
+from .precision import without_autocast
 
 
 class Proposals(NamedTuple):
@@ -50,7 +51,7 @@ class Navigator(nn.Module):
         for down, score in zip(self.down, self.score, strict=True):
             grid = down(grid).relu()
             # bfloat16 has 8 bits of precision: among so many scores, the best would often tie.
-            with torch.autocast("cuda" if grid.is_cuda else "cpu", enabled=False):
+            with without_autocast(grid):
                 scores.append(score(grid.float()).flatten(1))
         return torch.cat(scores, dim=1)
 

@@ -19,6 +19,7 @@ from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign, box_area,
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
 from .glimpses import pool_regions
+from .precision import Float32Linear, without_autocast
 
 CODER = BoxCoder(weights=(10, 10, 5, 5))  # one over the usual deviations of x, y, width and height
 
@@ -30,7 +31,25 @@ class Pyramid(NamedTuple):
 
 class _FloatRPNHead(RPNHead):
     def forward(self, maps: list[Tensor]) -> tuple[list[Tensor], ...]:
-        return tuple([level.float() for level in kind] for kind in super().forward(maps))
+        hidden = [self.conv(level).float() for level in maps]
+        with without_autocast(hidden[0]):
+            return [*map(self.cls_logits, hidden)], [*map(self.bbox_pred, hidden)]
+
+
+def _proposal_network(
+    anchors: nn.Module, head: nn.Module, count: int, before_nms: int
+) -> RegionProposalNetwork:
+    return RegionProposalNetwork(
+        anchors,
+        head,
+        fg_iou_thresh=0.7,
+        bg_iou_thresh=0.3,
+        batch_size_per_image=256,
+        positive_fraction=0.5,
+        pre_nms_top_n=dict.fromkeys(["training", "testing"], before_nms),  # a level
+        post_nms_top_n=dict.fromkeys(["training", "testing"], count),
+        nms_thresh=0.7,
+    )
 
 
 class Proposer(nn.Module):
@@ -38,35 +57,37 @@ class Proposer(nn.Module):
 
     def __init__(self, width: int, sides: list[float], count: int) -> None:
         super().__init__()
-        self.count = count
-        self.rpn = RegionProposalNetwork(
-            AnchorGenerator(tuple((side,) for side in sides), ((0.5, 1, 2),) * len(sides)),
-            _FloatRPNHead(width, 3),
-            fg_iou_thresh=0.7,
-            bg_iou_thresh=0.3,
-            batch_size_per_image=256,
-            positive_fraction=0.5,
-            pre_nms_top_n=dict.fromkeys(["training", "testing"], max(count, 200)),  # a level
-            post_nms_top_n=dict.fromkeys(["training", "testing"], count),
-            nms_thresh=0.7,
-        )
+        self.count, self.before_nms = count, max(count, 200)
+        anchors = AnchorGenerator(tuple((side,) for side in sides), ((0.5, 1, 2),) * len(sides))
+        self.rpn = _proposal_network(anchors, _FloatRPNHead(width, 3), count, self.before_nms)
 
     def forward(
-        self, images: Tensor, pyramid: Pyramid, truth: Tensor | None = None
+        self, images: Tensor, pyramid: Pyramid, truth: Tensor | None = None, times: int = 1
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """`(B, count, 4)` proposals, and in training the losses, for `(B, M, 4)` true boxes.
 
-        In both, boxes of zeros fill the places that are left over.
+        In both, boxes of zeros fill the places that are left over. A long photo may ask for some
+        `times` as many proposals.
         """
         targets = None if truth is None else [{"boxes": t[box_area(t) > 0]} for t in truth]
         sizes = [images.shape[2:]] * len(images)
-        found, losses = self.rpn(ImageList(images, sizes), pyramid.levels, targets)
-        boxes = torch.stack([F.pad(each, (0, 0, 0, self.count - len(each))) for each in found])
+        rpn, count = self.rpn, times * self.count
+        if times > 1:
+            rpn = _proposal_network(
+                rpn.anchor_generator, rpn.head, count, times * self.before_nms
+            ).eval()
+        found, losses = rpn(ImageList(images, sizes), pyramid.levels, targets)
+        boxes = torch.stack([F.pad(each, (0, 0, 0, count - len(each))) for each in found])
         names = {"loss_objectness": "objectness", "loss_rpn_box_reg": "proposal"}
         return boxes, {names[key]: value for key, value in losses.items()}
 
 
 # %% ../../nbs/ideas/rcnn.ipynb #347221e4
+def _corner(images: Tensor) -> Tensor:
+    """The images' width, height, width and height."""
+    return images.new_tensor(images.shape[:1:-1] * 2)
+
+
 class RegionReader(nn.Module):
     """From a backbone's maps to a pyramid, and from boxes to `width` features and a correction."""
 
@@ -79,7 +100,7 @@ class RegionReader(nn.Module):
         self.align = MultiScaleRoIAlign(self.names, bins, sampling_ratio=2)
         self.dense = TwoMLPHead(pyramid_width * bins**2, width)
         self.shortcut, self.width = shortcut, width + channels[-1] * bool(shortcut)
-        self.correction = nn.Linear(width, 4)
+        self.correction = Float32Linear(width, 4)
         nn.init.normal_(self.correction.weight, std=0.001)
         nn.init.zeros_(self.correction.bias)
 
@@ -92,19 +113,20 @@ class RegionReader(nn.Module):
         cut = self.align(pyramid.levels, list(boxes), [images.shape[2:]] * len(images))
         features = self.dense(cut)
         if self.shortcut:
-            with torch.autocast("cuda" if boxes.is_cuda else "cpu", enabled=False):
-                means = pool_regions(pyramid.last, boxes / images.shape[-1], bins=1, points=4)
+            with without_autocast(boxes):
+                means = pool_regions(pyramid.last, boxes / _corner(images), bins=1, points=4)
             means = means.flatten(2).flatten(0, 1)
             features = torch.cat([features.float(), self.shortcut * means], dim=1)
         return features.unflatten(0, boxes.shape[:2])
 
     def _steps(self, features: Tensor) -> Tensor:
-        return self.correction(features[..., : self.correction.in_features]).float()
+        return self.correction(features[..., : self.correction.in_features])
 
-    def corrected(self, features: Tensor, boxes: Tensor, side: int) -> Tensor:
-        """The boxes after correction, within an image of that side."""
+    def corrected(self, features: Tensor, boxes: Tensor, images: Tensor) -> Tensor:
+        """The boxes after correction, within the images."""
         steps = self._steps(features).flatten(0, 1)
-        return CODER.decode_single(steps, boxes.flatten(0, 1)).view_as(boxes).clamp(0, side)
+        moved = CODER.decode_single(steps, boxes.flatten(0, 1)).view_as(boxes)
+        return moved.clamp(min=0).minimum(_corner(images))
 
     def box_loss(self, features: Tensor, boxes: Tensor, truth: Tensor) -> Tensor:
         """Smooth L1 for each of `(M, 4)` boxes, between its correction and the right one."""

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .glimpses import pool_regions, regions_around
+from .precision import Float32Linear
 
 
 def lstm_branches(seen: Tensor, recalled: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,7 +94,7 @@ class Agent(nn.Module):
         super().__init__()
         self.reader, self.steps, self.sigma, self.coupled = reader, steps, sigma, coupled
         self.register_buffer("sizes", sizes)
-        self.policy = nn.Linear(reader.width, 2)
+        self.policy = Float32Linear(reader.width, 2)
         for parameter in self.policy.parameters():
             parameter.detach().mul_(0.1)  # the first glimpses fall near the centre
 
@@ -105,7 +106,7 @@ class Agent(nn.Module):
         outputs, cells = (t.repeat_interleave(episodes, 0) for t in read(whole_view, blank, blank))
         for step in range(self.steps):
             h, c = outputs.mean(dim=1), cells.mean(dim=1)
-            mean = self.policy(h if self.coupled else h.detach()).float().tanh()
+            mean = self.policy(h if self.coupled else h.detach()).tanh()
             location = mean.detach() if path is None else path[:, step]
             if self.training and path is None:
                 location = location + self.sigma * torch.randn_like(location)

@@ -8,6 +8,7 @@ __all__ = [
     "precision_recall",
     "areas_under",
     "average_precisions",
+    "mean_ap",
     "resampled_counts",
     "resampled_map",
     "interval",
@@ -68,6 +69,11 @@ def average_precisions(
     return 100 * areas
 
 
+def mean_ap(scores: np.ndarray, targets: np.ndarray) -> float:
+    """The mean uninterpolated AP, in per cent, over the classes that some photo shows."""
+    return float(np.nanmean(average_precisions(scores, targets)[2]))
+
+
 # %% ../../nbs/metrics/multilabel.ipynb #5553d148
 def resampled_counts(count: int) -> np.ndarray:
     """`(RESAMPLES, count)`: how often each of so many photos is in each draw."""
@@ -75,10 +81,10 @@ def resampled_counts(count: int) -> np.ndarray:
 
 
 def resampled_map(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """The mean 11-point AP in each draw of the photos that holds a positive."""
+    """The mean uninterpolated AP in each draw of the photos that holds a positive."""
     counts = resampled_counts(len(scores))
     counts = counts[counts @ (targets == 1).any(axis=1) > 0]
-    return np.nanmean(average_precisions(scores, targets, counts)[0], axis=1)
+    return np.nanmean(average_precisions(scores, targets, counts)[2], axis=1)
 
 
 def interval(value: float, draws: np.ndarray) -> tuple[float, float]:

@@ -18,18 +18,20 @@ __all__ = [
 # %% ../../nbs/papers/baseline.ipynb #21e444c1
 from collections.abc import Iterator
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..engine.method import Batch, Method, Prediction, Published
 from ..engine.recipe import Recipe
 from ..ideas.backbones import Backbone
 from ..ideas.discriminant import Discriminant
+from ..ideas.precision import Float32Linear
 
 PAPER = Recipe()
 # `quick` is tuned on validation photos. `fast` borrows its choices.
 FAST = PAPER.changed(
     {
         "view_share": 0.875,
+        "whole_photo": True,
         "zoom": 0.2,
         "dropout": 0,
         "label_smoothing": 0.1,
@@ -53,8 +55,11 @@ class BaselineRecipe(Recipe):
 
 
 def recipe_beside(recipe: Recipe) -> BaselineRecipe:
-    """The settings that belong to no paper: that recipe for a plain baseline."""
-    return BaselineRecipe(**recipe.model_dump(include=set(Recipe.model_fields)))
+    """That recipe for a plain baseline, which is shown as much of a photo as the method is."""
+    shared = recipe.model_dump(include=set(Recipe.model_fields))
+    if recipe.view.margin and not recipe.test_view.margin:
+        shared["whole_photo"] = True
+    return BaselineRecipe(**shared)
 
 
 BEST = recipe_beside(FAST).changed(MODERN | {"discriminant": True, "epochs": 1, "zoom": 0})
@@ -86,7 +91,7 @@ class Baseline(Method):
         super().__init__(recipe, num_classes)
         frozen = {"frozen_stride": 2**16} if recipe.discriminant else {}
         self.backbone = backbone_for(recipe.changed(frozen))
-        self.heads["image"] = nn.Linear(self.backbone.channels, num_classes)
+        self.heads["image"] = Float32Linear(self.backbone.channels, num_classes)
         self.sums = None
         if recipe.discriminant:
             self.backbone.requires_grad_(False)  # its last normalisation too

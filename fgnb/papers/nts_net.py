@@ -20,11 +20,12 @@ from typing import Literal, NamedTuple, Self
 
 import torch
 from pydantic import Field, model_validator
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..engine.method import Batch, Method, Prediction, Published
 from ..ideas.crops import crop_boxes
 from ..ideas.navigator import Navigator, Proposals
+from ..ideas.precision import Float32Linear
 from ..ideas.ranking import listwise_loss, pointwise_loss, ranking_loss, true_class_confidence
 from . import baseline
 from .cropping import AnchorRecipe
@@ -99,10 +100,10 @@ class NTSNet(Method):
             channels, recipe.view_side, recipe.anchor_scale, recipe.anchor_levels
         )
         self.navigator.requires_grad_(recipe.teacher)
-        self.heads["image"] = nn.Linear(channels, num_classes)
-        self.heads["concat"] = nn.Linear(channels * (recipe.num_parts + 1), num_classes)
+        self.heads["image"] = Float32Linear(channels, num_classes)
+        self.heads["concat"] = Float32Linear(channels * (recipe.num_parts + 1), num_classes)
         if recipe.teacher:
-            self.heads["part"] = nn.Linear(channels, num_classes)
+            self.heads["part"] = Float32Linear(channels, num_classes)
 
     def _describe(self, normalised: Tensor, boxes: Tensor) -> Tensor:
         """The `(B, N, D)` pooled features of `(B, N, 4)` regions, which go through as one batch."""
@@ -146,7 +147,7 @@ class NTSNet(Method):
             votes.append(look.image_logits)
             if look.part_logits is not None and count:
                 votes.append(look.part_logits.mean(dim=1))
-        return Prediction(torch.stack(votes).float().mean(dim=0), look.proposals.boxes)
+        return Prediction(torch.stack(votes).mean(dim=0), look.proposals.boxes)
 
     def candidate_regions(self) -> Tensor:
         return self.navigator.anchors

@@ -172,13 +172,13 @@ class P2PNet(Method):
     def forward(self, images: Tensor) -> Prediction:
         if self.recipe.parts == "concatenate":  # the one variant that needs its parts to predict
             return Prediction(*self.explain(images)[:2])
-        return Prediction(self.read(images).logits.float().sum(dim=1))
+        return Prediction(self.read(images).logits.sum(dim=1))
 
     def explain(self, images: Tensor) -> Explanation:
         if self.recipe.parts == "none":
             return super().explain(images)
         look = self.look(images)
-        logits = look.whole.logits.float().sum(dim=1)
+        logits = look.whole.logits.sum(dim=1)
         if self.recipe.parts == "concatenate":
             logits = logits + self._concatenated(look)
         return Explanation(logits, look.proposals.boxes, look.order if self.aligner else None)

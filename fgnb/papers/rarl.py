@@ -31,6 +31,7 @@ from ..engine.method import Batch, Explanation, Method, Prediction, Published
 from ..engine.recipe import Recipe
 from ..ideas.backbones import Backbone
 from ..ideas.glimpses import cut_views, region_sizes, regions_around, to_fractions
+from ..ideas.precision import Float32Linear
 from ..ideas.recurrent_attention import Agent, Episode, Reader
 from ..ideas.reinforce import leave_one_out, log_density, reinforce_loss
 from . import baseline
@@ -89,7 +90,7 @@ class RARLRecipe(Recipe):
 
     @property
     def test_view(self) -> View:
-        return self.view if self.views == 1 else View(self.view.stored, self.view.stored)
+        return super().test_view if self.views == 1 else View(self.view.stored, self.view.stored)
 
     @property
     def output(self) -> Literal["sigmoid", "softmax"]:
@@ -115,6 +116,7 @@ PAPER = RARLRecipe(
     rule_share=0,
 )
 _OURS = {"loss": "sigmoid", "views": 1, "schedule": "cosine", "warmup": 0.05, "rule_share": 0.05}
+_OURS |= {"whole_photo": True}
 _OURS |= {"region_side": 0.5, "region_growth": 1.8, "gate_bias": 2, "standardise": True}
 FAST = PAPER.changed(
     _OURS | {"epochs": 6, "lr": 3e-5, "head_lr_factor": 30, "dropout": 0.3, "views": 10}
@@ -179,8 +181,8 @@ class RARL(Method):
         super().__init__(recipe, num_classes)
         self.backbone, reader = backbone_and_reader(recipe)
         self.agent = Agent(reader, recipe.sizes(), recipe.steps, recipe.sigma, recipe.coupled)
-        self.heads["regions"] = nn.Linear(recipe.width, num_classes)
-        self.critic = nn.Linear(recipe.width, 1) if recipe.episodes == 1 else None
+        self.heads["regions"] = Float32Linear(recipe.width, num_classes)
+        self.critic = Float32Linear(recipe.width, 1) if recipe.episodes == 1 else None
         if recipe.locations == "random":
             self.register_buffer("paths", 2 * torch.rand(1021, recipe.steps, 2) - 1)
 
@@ -202,7 +204,7 @@ class RARL(Method):
     def fuse(self, episode: Episode) -> tuple[Tensor, Tensor]:
         """Each class's best score, and which of the `T * k` regions gave it."""
         scores = self.heads["regions"](self.dropout(episode.outputs.flatten(1, 2)))
-        best, winners = scores.float().max(dim=1)
+        best, winners = scores.max(dim=1)
         return best, winners
 
     def policy_losses(self, episode: Episode, reward: Tensor, weights: Tensor) -> dict[str, Tensor]:
@@ -211,7 +213,7 @@ class RARL(Method):
         if self.critic is None:
             expected = leave_one_out(reward.view(-1, recipe.episodes)).view(-1, 1)
         else:
-            expected = self.critic(episode.states.detach()).float()[..., 0]
+            expected = self.critic(episode.states.detach())[..., 0]
             terms["critic"] = (weights[:, None] * (expected - reward[:, None]).square()).mean()
         densities = weights[:, None] * log_density(episode.locations, episode.means, recipe.sigma)
         return {
@@ -262,7 +264,8 @@ class RARL(Method):
         locations, winners = episode.locations[:: recipe.views], winners[:: recipe.views]
         regions = regions_around(locations, self.agent.sizes).flatten(1, 2)
         won = regions.gather(1, winners[..., None].expand(-1, -1, 4))
-        side, margin = recipe.view.side, recipe.view.margin - recipe.test_view.margin
+        side = recipe.view.side
+        margin = (recipe.test_view.side - side) // 2
         glimpses = margin + side * to_fractions(locations)
         return Explanation(mean, margin + side * won, glimpses=glimpses)
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..engine.method import Batch, Explanation, Method, Prediction, Published
 from ..engine.recipe import Recipe
 from ..ideas.mixture import Geometry, MixtureHead, new_representatives, squared_distances
+from ..ideas.precision import Float32Linear
 from . import baseline
 
 
@@ -25,6 +26,7 @@ class MixtureRecipe(Recipe):
     num_modes: int = Field(3, ge=1, le=64)  # K
     embedding_width: int = Field(1024, ge=2)  # e
     hidden_width: int = Field(2048, ge=0)  # of a layer before the embedding; 0 for none
+    centred: bool = False  # batch normalisation spreads the embeddings around the origin
     sigma: float = Field(0.5, ge=0.05)
     margin: float = Field(0.5, ge=0)
     margin_weight: float = Field(1.0, ge=0)
@@ -53,11 +55,12 @@ class MixtureRecipe(Recipe):
         layers: list[nn.Module] = []
         if hidden := self.hidden_width:
             layers = [nn.Linear(width, hidden, bias=False), nn.BatchNorm1d(hidden), nn.ReLU()]
-        last = nn.Linear(hidden or width, self.embedding_width)
+        last = Float32Linear(hidden or width, self.embedding_width)
         nn.init.orthogonal_(last.weight)
         nn.init.zeros_(last.bias)
         start = new_representatives(num_classes, self.num_modes, self.embedding_width)
-        return MixtureHead(nn.Sequential(*layers, last), start, self.geometry)
+        centring = [nn.BatchNorm1d(self.embedding_width, affine=False)] * self.centred
+        return MixtureHead(nn.Sequential(*layers, last, *centring), start, self.geometry)
 
 
 # %% ../../nbs/papers/repmet.ipynb #2364df6c
@@ -65,6 +68,8 @@ def recluster(
     head: MixtureHead, describe: Callable[[Batch], tuple[Tensor, Tensor]], batches: Iterator[Batch]
 ) -> None:
     """Reset a head's representatives, by the features and labels of about 200 examples a class."""
+    if head.is_undecided:
+        return  # as `zero_heads` leaves it, until a gradient has told the classes apart
     found, wanted = [], 200 * len(head.representatives)
     for batch in batches:
         found.append(describe(batch))
@@ -86,7 +91,7 @@ _OURS = {"hidden_width": 0, "embedding_width": 2048, "embedding_lr_factor": 0.1}
 _OURS |= {"num_modes": 2, "sigma": 0.25, "examples_per_mode": 10, "label_smoothing": 0}
 FAST = PAPER.changed(baseline.FAST.model_dump() | _OURS | {"epochs": 10})
 QUICK = FAST.changed({"frozen_stride": 16, "image_size": 224, "epochs": 4})
-BEST = FAST.changed(baseline.MODERN | {"embedding_width": 768})
+BEST = FAST.changed(baseline.MODERN | {"embedding_width": 768, "zero_heads": False})
 
 
 # %% ../../nbs/papers/repmet.ipynb #0a7e04fc
@@ -118,12 +123,16 @@ class RepMet(Method):
         terms = self.head.losses(self.features(batch.images), batch.labels, smoothing)
         return {name: values.mean() for name, values in terms.items()}
 
+    def start_from(self, labels: Tensor) -> None:
+        if self.recipe.zero_heads:
+            self.head.start_undecided()
+
     def settle(self, batches: Iterator[Batch]) -> None:
         if self.recipe.recluster:
             recluster(self.head, lambda batch: (self.features(batch.images), batch.labels), batches)
 
     def explain(self, images: Tensor) -> Explanation:
-        embeddings = F.normalize(self.head.embed(self.features(images)).float())
+        embeddings = F.normalize(self.head.embed(self.features(images)))
         distances = squared_distances(embeddings, self.head.representatives)  # (B, N, K)
         logits = self.head.logits(distances)
         modes = distances.argmin(dim=2).gather(1, logits.argmax(dim=1, keepdim=True))

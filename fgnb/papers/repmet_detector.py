@@ -31,6 +31,7 @@ class DetectorRecipe(MixtureRecipe):
     auxiliary: bool = True
     deformable: bool = True
     frozen_norm: bool = True
+    keep_aspect: bool = False  # otherwise a photo is squeezed to a square
     levels: int = Field(4, ge=2, le=4)  # how many of the backbone's maps, from the last
     pyramid_width: int = Field(256, ge=1)
     anchor_scale: float = Field(8.0, gt=0)  # an anchor's side, over its level's stride
@@ -46,6 +47,10 @@ class DetectorRecipe(MixtureRecipe):
         return replace(super().geometry, background=True, sharpness=self.sharpness)
 
     @property
+    def keeps_aspect(self) -> bool:
+        return self.keep_aspect
+
+    @property
     def test_view(self) -> View:
         """The whole photo, since an object may be anywhere."""
         return View(self.image_size, self.image_size)
@@ -56,6 +61,7 @@ PAPER = DetectorRecipe(
     frozen_stride=4,
     image_size=928,
     view_share=1,
+    keep_aspect=True,
     dropout=0,
     epochs=22,
     batch_size=4,
@@ -70,6 +76,7 @@ PAPER = DetectorRecipe(
 _OURS = baseline.FAST.model_dump() | {"rule_share": 0, "label_smoothing": 0, "batch_size": 8}
 _OURS |= {"detector_lr_factor": 4, "embedding_lr_factor": 4, "frozen_norm": False, "shortcut": 0.5}
 _OURS |= {"num_modes": 3, "embedding_width": 512, "examples_per_mode": 10, "novel_variance": 1.5}
+_OURS |= {"centred": True}
 FAST = PAPER.changed(
     _OURS
     | {"frozen_stride": 4, "image_size": 512, "epochs": 8}
@@ -83,7 +90,7 @@ QUICK = PAPER.changed(
 )
 BEST = FAST.changed(
     baseline.MODERN
-    | {"image_size": 448, "epochs": 8, "deformable": False}
+    | {"image_size": 448, "epochs": 8, "deformable": False, "zero_heads": False}
     | {"detector_lr_factor": 13, "embedding_lr_factor": 13}
 )
 
@@ -169,20 +176,26 @@ class RepMetDetector(Detector):
         features = self.reader(images, self.pyramid(images), objects[..., :4])
         return features[taught], objects[..., 4][taught].long()
 
+    def start_from(self, labels: Tensor) -> None:
+        super().start_from(labels)
+        if self.mixture and self.recipe.zero_heads:
+            self.mixture.start_undecided()
+
     def settle(self, batches: Iterator[Batch]) -> None:
         if self.mixture and self.recipe.recluster:
             recluster(self.mixture, self._true_objects, batches)
 
-    def look(self, images: Tensor) -> tuple[Pyramid, Tensor, Tensor, Tensor]:
+    def look(self, images: Tensor, times: int = 1) -> tuple[Pyramid, Tensor, Tensor, Tensor]:
         """The pyramid, the proposals, their features and their corrected boxes."""
         pyramid = self.pyramid(images)
-        proposals = self.proposer(images, pyramid)[0]
+        proposals = self.proposer(images, pyramid, None, times)[0]
         features = self.reader(images, pyramid, proposals)
-        boxes = self.reader.corrected(features, proposals, images.shape[-1])
+        boxes = self.reader.corrected(features, proposals, images)
         return pyramid, proposals, features, boxes
 
     def forward(self, images: Tensor) -> Prediction:
-        *_, features, boxes = self.look(images)
+        squares = round(images.shape[2:].numel() / self.recipe.image_size**2)  # that it would fill
+        *_, features, boxes = self.look(images, times=max(squares, 1))
         return Prediction(self.head(features.flatten(0, 1)).unflatten(0, boxes.shape[:2]), boxes)
 
     def detect(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -38,6 +38,7 @@ from fgnb.ideas.attention_augmentation import (
 from ..ideas.backbones import Backbone
 from ..ideas.bap import ClassCentres, bap
 from ..ideas.crops import crop_boxes
+from ..ideas.precision import Float32Linear
 from . import baseline
 from .cropping import CropRecipe
 
@@ -135,7 +136,7 @@ class WSDAN(Method):
         self.for_drops = recipe.twin(both) if recipe.drop in ("guided", "random") else None
         width = recipe.num_maps * self.backbone.channels
         self.centres = ClassCentres(num_classes, width)
-        self.heads["image"] = head = nn.Linear(width, num_classes)
+        self.heads["image"] = head = Float32Linear(width, num_classes)
         deviation = math.sqrt(2 / width) / 0.8796  # He's, once the tails are cut off
         nn.init.trunc_normal_(head.weight, std=deviation, a=-2 * deviation, b=2 * deviation)
         nn.init.zeros_(head.bias)
@@ -187,10 +188,10 @@ class WSDAN(Method):
         object_map = first.attention_maps.float().mean(dim=1)
         found = select(enlarge(object_map, recipe.view_side), recipe.object_threshold)
         boxes = enclose(found, margin=0.05)
-        logits, heat = first.logits.float(), enlarge(object_map, HEAT_SIDE)
+        logits, heat = first.logits, enlarge(object_map, HEAT_SIDE)
         if not recipe.refine:
             return Explanation(logits, boxes[:, None], heat=heat)
-        both = torch.stack([logits, self.look_closer(normalised, boxes).logits.float()])
+        both = torch.stack([logits, self.look_closer(normalised, boxes).logits])
         mean = both.log_softmax(dim=2).logsumexp(dim=0) - math.log(2)  # the log of p
         return Explanation(mean, boxes[:, None], heat=heat, first_logits=logits)
 

@@ -6,14 +6,15 @@
 __all__ = ["to_page", "write_report"]
 
 # %% ../../nbs/report/page.ipynb #59885b55
+import os
 from pathlib import Path
 
 import nbformat
 from nbconvert import HTMLExporter
 
 from ..engine.runs import Run
-from ..files import write_atomically
 from ..notebooks import execute
+from ..outputs import write_report_file
 from .markup import document
 
 
@@ -26,18 +27,31 @@ def to_page(notebook: nbformat.NotebookNode, title: str) -> str:
     return document(title, exporter.from_notebook_node(notebook)[0])
 
 
+def _remove_paths(notebook: nbformat.NotebookNode, parameters: dict[str, object]) -> None:
+    """Leave the notebook only those parameters, and no warnings, since these name their files."""
+    del notebook.metadata["papermill"]
+    for cell in notebook.cells:
+        if "injected-parameters" in cell.metadata.get("tags", []):
+            cell.source = "\n".join(f"{key} = {value!r}" for key, value in parameters.items())
+        if "outputs" in cell:
+            cell.outputs = [each for each in cell.outputs if each.get("name") != "stderr"]
+
+
 def write_report(runs: dict[str, Run], photos: Path, device: str = "auto") -> Path:
     """Report on the first run, beside the others, in its folder. Gives the page's path."""
     run = next(iter(runs.values()))
-    folders = {title: str(each.folder.resolve()) for title, each in runs.items()}
-    parameters = {"folders": folders, "photos": str(photos)}
+    folders = {
+        title: os.path.relpath(each.folder.resolve(), run.folder.resolve())
+        for title, each in runs.items()
+    }
+    shared: dict[str, object] = {"folders": folders}
     if run.record.threshold is None:
-        notebook = execute("report", parameters | {"device": device})
+        name, shared["device"] = "report", device
     else:
-        notebook = execute(
-            "report_detection" if run.record.data.boxed else "report_multilabel", parameters
-        )
-    write_atomically(run.folder / "report.ipynb", nbformat.writes(notebook))
+        name = "report_detection" if run.record.data.boxed else "report_multilabel"
+    notebook = execute(name, shared | {"photos": str(photos.absolute())}, run.folder)
+    _remove_paths(notebook, shared)
+    write_report_file(run.folder / "report.ipynb", nbformat.writes(notebook))
     page = run.folder / "report.html"
-    write_atomically(page, to_page(notebook, f"{run.record.paper} on {run.record.data.name}"))
+    write_report_file(page, to_page(notebook, f"{run.record.paper} on {run.record.data.name}"))
     return page

@@ -14,7 +14,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..data.photos import Photo
-from ..engine.examples import open_thumbnail, read_examples
+from ..engine.examples import read_examples, thumbnails
+from ..engine.originals import Originals
 from ..engine.prediction import Predictor
 from ..engine.runs import Run
 from .drawing import Picture, Section, draw_boxes, panels
@@ -27,7 +28,7 @@ def modes_in_use(examples: pd.DataFrame) -> pd.Series:
     return (shares >= 0.1).groupby(examples["label"]).sum()
 
 
-def modes(examples: pd.DataFrame) -> Figure:
+def modes(examples: pd.DataFrame, originals: Originals) -> Figure:
     """A row for each class, with the two nearest photos of each of its three busiest modes."""
     classes = examples.groupby("label", sort=False)
     figure, axes = panels(len(classes), 2 * min(classes.size().max(), 3))
@@ -35,8 +36,8 @@ def modes(examples: pd.DataFrame) -> Figure:
         total = own["photos"].sum()
         for place, row in enumerate(own.nlargest(3, "photos").itertuples()):
             titles = [f"{'' if place else label}\nmode {row.mode + 1}: {row.photos} of {total}", ""]
-            for axis, text, title in zip(line[2 * place :], row.thumbnails, titles, strict=False):
-                image = open_thumbnail(text)
+            images = thumbnails(row, originals)
+            for axis, image, title in zip(line[2 * place :], images, titles, strict=False):
                 draw_boxes(axis, Photo(image, image.size), [], title)
     return figure
 
@@ -73,7 +74,7 @@ def sections(
             "Classes drawn at random, with the training photos nearest to each mode, and how many "
             f"it won. On average a class has {modes_in_use(examples).mean():.1f} modes that "
             "win a tenth or more of its photos. Modes with the same photos lie close.",
-            modes(examples[examples["label"].isin(names[:4])]),
+            modes(examples[examples["label"].isin(names[:4])], Originals(run, root)),
         )
     chosen = shuffled[shuffled["truth"].isin(names)].head(200)
     rows = predictor([root / path for path in chosen["path"]], "", explain=True)

@@ -65,17 +65,22 @@ def setup(recipe: Mapping[str, Any]) -> str:
     """What a score was reached with, and what its backbone had seen before."""
     name, epochs = recipe["backbone"], recipe["epochs"]
     start = f"pretrained on {pretraining(name)}" if recipe["pretrained"] else "random weights"
-    return f"{name}, {start}, {recipe['image_size']} px, {epochs} epoch{'s' * (epochs > 1)}"
+    loss = ", sigmoid loss (not the paper's)" * (recipe.get("loss") == "sigmoid")
+    return f"{name}, {start}, {recipe['image_size']} px, {epochs} epoch{'s' * (epochs > 1)}{loss}"
 
 
 def measured(title: str, run: Run) -> dict[str, str]:
     """A run's row in a table of scores."""
     record, metrics, key = run.record, run.metrics, run.measure
+    left_out = len(record.data.held_out)
+    part = f", {len(record.classes)} of {len(record.classes) + left_out} classes" * bool(left_out)
+    clean = metrics.get(f"{key}_without_copies")
     return {
         "Source": "measured here",
-        "Model": title,
-        "Data": f"{record.data.name} ({record.data.scored_on})",
+        "Model": title + ", 11-point" * run.has_11_point_map,
+        "Data": f"{record.data.name} ({record.data.scored_on}{part})",
         HEADINGS[key]: f"{metrics[key]:.1f}",
+        **({} if clean is None else {"Without copies, %": f"{clean:.1f}"}),
         "95% interval": f"{metrics[f'{key}_low']:.1f} to {metrics[f'{key}_high']:.1f}",
         "Setup": setup(record.recipe),
         "Training": f"{record.seconds / 60:.1f} min",
@@ -142,6 +147,7 @@ def scores(runs: dict[str, Run], published: Sequence[Published]) -> HTML:
     rows = [measured(*item) for item in runs.items()]
     if "top1_one_pass" in run.metrics:
         one_pass = {"Model": f"{title}, without refinement", "95% interval": "", "Training": ""}
+        one_pass |= dict.fromkeys(rows[0].keys() & {"Without copies, %"}, "")
         rows.insert(1, rows[0] | one_pass | {"Top-1, %": f"{run.metrics['top1_one_pass']:.1f}"})
     return beside_published(run, rows, published, _verdicts(runs))
 
