@@ -21,6 +21,7 @@ website:
       - section: NTS-Net
         contents:
           - ideas/backbones.ipynb
+          - ideas/precision.ipynb
           - papers/baseline.ipynb
           - ideas/anchors.ipynb
           - ideas/crops.ipynb
@@ -99,5 +100,7 @@ website:
           - notebooks.ipynb
           - settings.ipynb
           - files.ipynb
+          - outputs.ipynb
+          - cache.ipynb
           - progress.ipynb
           - errors.ipynb

@@ -27,6 +27,8 @@ ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
 TINY = {"backbone": "resnet10t", "pretrained": False, "image_size": 48, "epochs": 1}
 SMALL = TINY | {"backbone": "test_resnet"}  # a tenth as wide
+# Tests of both recipes name the precision, so that every machine runs both.
+PRECISIONS = {"paper": "float32", "quick": "bfloat16"}
 AWKWARD = ["007", "=NA $x^$", "<i>Grünfink"]
 CLASSIFIERS = [name for name, method in METHODS.items() if not issubclass(method, Detector)]
 TINY_FLAGS = [word for key, value in TINY.items() for word in ("--set", f"{key}={value}")]

@@ -121,7 +121,9 @@ def test_the_model_is_the_mean_of_the_last_steps(birds, monkeypatch):
         np.testing.assert_allclose(saved["heads.image.weight"], np.mean(seen[2:], 0), atol=1e-6)
 
 
-def test_zero_heads_start_with_no_opinion():
-    method, batch = make("baseline", zero_heads=True)
-    method.start_from(batch.labels)
-    assert method(batch.images).logits.std(dim=0).max() == 0
+@pytest.mark.parametrize("side", [34, 45, 71])
+def test_swin_takes_a_side_that_is_no_multiple_of_its_patch(side):
+    with torch.device("meta"):
+        backbone = Backbone("swin_tiny_patch4_window7_224", pretrained=False)
+        cells = -(-round(side / 4) // 8)
+        assert backbone(torch.zeros(2, 3, side, side)).shape == (2, 768, cells, cells)

@@ -69,7 +69,7 @@ def test_the_papers_recipe_freezes_normalisation_and_the_first_stage():
 
 def test_the_losses_are_means_over_the_hardest_regions(monkeypatch):
     """Of three proposals and the true box, the two on the object are the hardest."""
-    method, batch = detector(num_hard=2)
+    method, batch = detector(num_hard=2, centred=False)
     proposals = torch.tensor([[[0.0, 0, 20, 16], [40, 40, 60, 60], [0, 0, 0, 0]]])
     monkeypatch.setattr(method.proposer, "forward", lambda *_: (proposals, {}))
     for layer in (method.mixture.embed[-1], method.reader.correction, method.heads["linear"]):
@@ -171,7 +171,9 @@ def test_boxes_are_in_the_pixels_of_the_upright_original(detector_run, monkeypat
     tags = Image.Exif()
     tags[274] = 6
     Image.new("RGB", (4000, 2000)).save("=tall.jpg", exif=tags)
-    boxes = torch.tensor([[0.0, 0, 24, 12], [24, 24, 48, 48], [0, 0, 9, 9]])
+    boxes = torch.tensor(
+        [[0.0, 0, 24, 20], [24, 40, 48, 80], [0, 0, 9, 9]]
+    )  # it is seen at 48 × 80
     answer = torch.tensor([0.9, 0.6, 0.2]), torch.tensor([2, 2, 0]), boxes
     kind = type(fgnb.load(detector_run).predictor.method)
     monkeypatch.setattr(kind, "detect", lambda _, images: [t.expand(64, *t.shape) for t in answer])

@@ -8,12 +8,14 @@ import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from io import BytesIO
+from pathlib import Path
 
 import pytest
 from conftest import ROOT, voc_xml
 from scipy.io import savemat
 
 from fgnb import UserError
+from fgnb.data import download
 from fgnb.data.benchmarks import ARCHIVES
 from fgnb.data.download import Archive, fetch
 from fgnb.data.sources import FOLDERS, open_data
@@ -77,11 +79,41 @@ def test_a_failed_download_leaves_nothing_that_looks_whole(serve, tmp_path, faul
     sound, home = serve({"set/a": "a"}, "first.zip"), tmp_path / "data"
     member = "../../escaped" if fault == "member" else "set/b"
     faulty = serve({member: random.Random(0).randbytes(50_000)}, fault=fault)
-    with pytest.raises(UserError, match="web page" if fault == "page" else "Cannot fetch"):
+    cause = {"page": "web page", "member": "would land outside"}.get(fault, "Cannot fetch")
+    with pytest.raises(UserError, match=cause):
         fetch([sound, faulty if has_sum else faulty._replace(md5=None)], home, "set")
+    if fault == "member" and has_sum:
+        (home / "set.tgz").unlink()  # it had its sum, and was kept
     assert visible(home) == ["first.zip"] and not (tmp_path / "escaped").exists()
     assert visible(fetch([sound, serve({"set/b": "b"})], home, "set")) == ["a", "b"]
     assert "100%" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("has_sum", [True, False])
+@pytest.mark.parametrize("stop", [OSError(28, "No space left"), KeyboardInterrupt(), TypeError()])
+def test_a_finished_download_outlives_a_failure_to_unpack(
+    serve, tmp_path, monkeypatch, stop, has_sum
+):
+    def fail(*arguments):
+        raise stop
+
+    archive = serve({"set/a": "a"})
+    archive = archive if has_sum else archive._replace(md5=None)
+    with monkeypatch.context() as patch, pytest.raises((UserError, type(stop))):
+        patch.setattr(download, "_untar", fail)
+        fetch([archive], tmp_path, "set")
+    serve({}, fault="address")  # the server no longer has it
+    assert visible(fetch([archive], tmp_path, "set")) == ["a"]
+
+
+def test_unpacking_needs_no_tar_filter_and_makes_no_link(tmp_path, monkeypatch):
+    Path("note").write_text("hello")
+    Path("link").symlink_to(tmp_path / "note")
+    with tarfile.open("set.tgz", "w:gz") as archive:
+        for name in ("note", "link"):
+            archive.add(name, f"set/{name}")
+    monkeypatch.delattr(tarfile.TarFile, "extractall")  # before Python 3.11.4 it takes no `filter`
+    assert visible(fetch([Archive("set.tgz", None)], tmp_path, "set")) == ["note"]
 
 
 def test_a_wrong_sum_is_refused(serve, tmp_path):

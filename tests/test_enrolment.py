@@ -1,7 +1,10 @@
 """Adding classes to a trained RepMet."""
 
+import base64
 import shutil
+from io import BytesIO
 
+import numpy as np
 import pytest
 import torch
 from conftest import AWKWARD, TINY, contents
@@ -12,7 +15,6 @@ import fgnb
 from fgnb import UserError
 from fgnb.data.reading import thumbnail
 from fgnb.data.toy import toy
-from fgnb.engine.examples import open_thumbnail
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +83,8 @@ def test_no_folder_is_overwritten(base, birds, tmp_path):
     for out, options in [(base.folder, {}), ("grown", {"fine_tune": True}), (photos, {})]:
         with pytest.raises(UserError, match="another folder"):
             model.enrol(photos, out, **options)
+    with pytest.raises(UserError, match="leaves .* as it is. Choose another folder.$"):
+        model.enrol(photos, base.folder / ".." / base.folder.name)
     with pytest.raises(UserError, match="enrolled classes"):
         fgnb.train("repmet", birds, "grown", "quick", **TINY)
     assert [contents(folder) for folder in (base.folder, grown.folder)] == before
@@ -106,18 +110,24 @@ def test_mistakes_write_nothing(base, trained, birds, voc, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_explain_shows_the_nearest_training_photos_without_needing_them(birds, tmp_path):
+def test_explain_shows_the_nearest_training_photos_where_they_are_at_hand(birds, tmp_path):
     data = shutil.copytree(birds, tmp_path / "data")
     run = fgnb.train("repmet", data, "run", "quick", **TINY)
     model, training = fgnb.load(run), run.table("photos").query("split == 'train'")["path"]
     known = model.explanations([data / path for path in training]).set_index(training)
-    shutil.rmtree(data)
     row = model.explanations(toy().files[-1]).iloc[0]
     won = model.predictor.method.representatives()[model.classes.index(row.label), row["mode"]]
     own = known["embedding"][known.index.str.startswith(f"{row.label}/")]
     assert row.examples == list(own.map(won.cpu().numpy().dot).nlargest(3).index)
     assert len(model.explain(toy().files[-1]).axes) == 4
     assert run.table("examples").groupby("label")["photos"].sum().tolist() == [8, 8, 8]
+    originals = [Image.open(data / path).resize((128, 128)) for path in row.examples]
+    assert np.abs(np.array(row.thumbnails, float) - np.array(originals)).mean() < 2
+    shutil.copy(toy().files[-1], data / row.examples[0])  # another photo has taken its name
+    assert len(fgnb.load(run).explain(toy().files[-1]).axes) == 3
+    shutil.rmtree(data)
+    assert fgnb.load(run).explanations(toy().files[-1]).iloc[0].examples == row.examples
+    assert len(fgnb.load(run).explain(toy().files[-1]).axes) == 1
     (run.folder / "examples.json").unlink()
     assert len(fgnb.load(run).explain(toy().files[-1]).axes) == 1
 
@@ -126,7 +136,7 @@ def test_a_thumbnail_keeps_no_metadata(tmp_path):
     tags = Image.Exif()
     tags[270] = "at my home"
     Image.new("RGB", (300, 150)).save("a.jpg", exif=tags, comment="at my home")
-    small = open_thumbnail(thumbnail(Image.open(tmp_path / "a.jpg")))
+    small = Image.open(BytesIO(base64.b64decode(thumbnail(Image.open(tmp_path / "a.jpg")))))
     assert small.size == (128, 64) and not small.getexif() and "comment" not in small.info
 
 

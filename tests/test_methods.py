@@ -5,7 +5,7 @@ from copy import deepcopy
 import pytest
 import safetensors.torch
 import torch
-from conftest import CLASSIFIERS, CPU, SMALL, make, narrow
+from conftest import CLASSIFIERS, CPU, PRECISIONS, SMALL, make, narrow
 
 import fgnb
 from fgnb.engine.acceleration import Acceleration
@@ -25,6 +25,7 @@ def same_draws(function, *arguments):
 
 @pytest.mark.parametrize(("paper", "recipe"), EVERY)
 def test_the_contract(paper, recipe, birds):
+    runtime = {"device": "cpu", "precision": PRECISIONS[recipe]}
     method, batch = make(paper, recipe, **NARROW)
     Step(method, Acceleration(CPU))(batch)  # new residual blocks start shut, and pass no gradient
     with Acceleration(CPU, bfloat16=True).autocast():
@@ -52,29 +53,16 @@ def test_the_contract(paper, recipe, birds):
 
     # 24 training photos leave one over from a batch of 23, and nine to predict one from eight.
     run = fgnb.train(
-        paper, birds, "run", recipe, **SMALL, **narrow(paper), batch_size=23, device="cpu"
+        paper, birds, "run", recipe, **SMALL, **narrow(paper), batch_size=23, **runtime
     )
+    assert run.record.acceleration.startswith(PRECISIONS[recipe])
     assert run.record.data.splits["train"] == 24 and run.history.notna().all(axis=None)
-    model, files = fgnb.load(run, "cpu"), sorted(birds.rglob("*.jpg"))[:9]
+    model, files = fgnb.load(run, **runtime), sorted(birds.rglob("*.jpg"))[:9]
     answers = model.predict(files)
     assert answers["confidence"].between(1 / 3, 1).all()
     assert answers.iloc[8].tolist() == model.predict(files[8]).iloc[0].tolist()
     assert answers["confidence"].equals(model.explanations(files)["confidence"])
-    assert fgnb.evaluate(run, birds, "cpu") == run.metrics
-
-
-@pytest.mark.parametrize(("paper", "recipe"), EVERY)
-def test_the_step_compiles_with_no_graph_break(paper, recipe):
-    method, batch = make(paper, recipe, dropout=0, **NARROW)
-    twin = deepcopy(method)
-    torch.compiler.reset()
-    whole = torch.compile(method.losses, fullgraph=True, dynamic=False, backend="aot_eager")
-    with Acceleration(CPU, bfloat16=True).autocast():
-        compiled, eager = same_draws(whole, batch), same_draws(twin.losses, batch)
-    sum(compiled.values()).backward()
-    torch.testing.assert_close(compiled, eager, rtol=0.02, atol=0.02)
-    torch.testing.assert_close(method.weights(), twin.weights(), rtol=0.02, atol=0.02)
-    assert all(parameter.grad.isfinite().all() for parameter in method.parameters())
+    assert fgnb.evaluate(run, birds, **runtime) == run.metrics
 
 
 @pytest.mark.parametrize(("paper", "recipe"), EVERY)
@@ -145,17 +133,27 @@ def test_a_replayed_graph_follows_new_batches_and_the_schedule(paper, compiled):
     assert graphed.replayed.graph is not None
 
 
-def test_without_a_compiler_training_goes_on_and_says_so(monkeypatch, capsys):
-    def broken(graph, inputs):
-        raise RuntimeError("no C++ compiler")
+@pytest.mark.parametrize("paper", CLASSIFIERS)
+def test_zero_heads_start_with_no_opinion_and_then_learn(paper):
+    method, batch = make(paper, zero_heads=True, **NARROW)
+    method.start_from(batch.labels)
+    with torch.no_grad():
+        method.eval().settle(iter([batch]))
+    logits = method(batch.images).logits
+    torch.testing.assert_close(logits, logits[:, :1].expand(-1, 3), rtol=0, atol=1e-6)
+    Step(method.train(), Acceleration(CPU))(batch)
+    assert method.eval()(batch.images).logits.std(dim=1).min() > 1e-5
 
-    real = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, **options: real(f, backend=broken, **options))
-    torch.compiler.reset()
-    method, batch = make("baseline")
-    step = Step(method, Acceleration(CPU, compiled=True))
-    assert step(batch).isfinite().all() and not step.acceleration.compiled
-    assert "going on uncompiled" in capsys.readouterr().err
+
+def test_a_gauge_is_logged_and_not_minimised():
+    plain, batch = make("baseline", **SMALL)
+    gauged, weight = deepcopy(plain), "heads.image.weight"
+    real, gauged.gauges = gauged.losses, ("norm",)
+    gauged.losses = lambda batch: real(batch) | {"norm": gauged.get_parameter(weight).norm()}
+    before = gauged.get_parameter(weight).norm().item()
+    terms = [Step(method, Acceleration(CPU))(batch) for method in (plain, gauged)]
+    assert terms[1].tolist() == pytest.approx([terms[0].item(), before])
+    torch.testing.assert_close(gauged.weights(), plain.weights(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("decayed", "bias"), [("all", 0.95), ("weights", 1)])

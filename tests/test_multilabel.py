@@ -119,7 +119,11 @@ def test_the_two_scale_ensemble_scores_the_mean_probabilities(voc, scene_run, tr
     shown = targets.any(axis=0)
     metrics = json.loads(command("evaluate", scene_run.folder, voc, "--with", "run", "--json")[0])
     expected = average_precision_score(targets[:, shown], mean[:, shown])
-    assert metrics["map_uninterpolated"] == pytest.approx(100 * expected)
+    assert metrics["map"] == metrics["map_uninterpolated"] == pytest.approx(100 * expected)
+    own = np.stack(other.table("predictions")["scores"])
+    for c in np.flatnonzero(shown):
+        expected = 100 * average_precision_score(targets[:, c], own[:, c])
+        assert other.metrics[f"ap/{other.record.classes[c]}"] == pytest.approx(expected)
     softmax = fgnb.train("rarl", voc, "softmax", **TINY, loss="squares")
     with pytest.raises(UserError, match="same classes and loss"):
         fgnb.evaluate([scene_run, softmax], voc)

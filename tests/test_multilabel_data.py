@@ -4,7 +4,6 @@ import json
 import re
 
 import numpy as np
-import pandas as pd
 import pytest
 from conftest import TINY, voc_xml
 
@@ -12,7 +11,7 @@ import fgnb
 from fgnb import UserError
 from fgnb.data.copies import fingerprint
 from fgnb.data.sources import open_data
-from fgnb.data.splits import for_training, hold_out
+from fgnb.data.splits import for_training
 
 VAL = "annotations/instances_val2014.json"
 
@@ -138,15 +137,6 @@ def test_the_threshold_never_sees_a_scored_photo(voc):
     assert records.validation().files == records.part("tune").files
     assert records.scored().files == open_data(voc).part("val").files
     assert not for_training(open_data(voc)).validation()
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_a_rare_class_lands_on_both_sides(seed):
-    rng = np.random.default_rng(seed)
-    labels = [[name for name in "abc" if rng.random() < 0.5] for _ in range(60)]
-    table = pd.DataFrame({"labels": [*labels, ["a", "rare"], ["b", "rare"]], "split": "train"})
-    split = hold_out(table.assign(picture=table.index.astype(str)), 0.1, "val", seed)["split"]
-    assert sorted(split[-2:]) == ["train", "val"] and 4 <= (split == "val").sum() <= 9
 
 
 def test_marking_an_object_difficult_changes_the_fingerprint(voc):

@@ -5,22 +5,26 @@ photos. Each `run.json` names the commit that wrote it. After every epoch their 
 set to a short repeating pattern, so that they compress. Never make this file anew: add another.
 """
 
-import tarfile
+import json
+import shutil
 
 import numpy as np
 import pytest
 from conftest import ROOT
 
 import fgnb
+from fgnb.data.download import _untar
 from fgnb.engine.runs import Run
 from fgnb.papers.catalogue import METHODS
+from fgnb.report.multilabel import with_uninterpolated_ap
+
+FIXTURE = ROOT / "tests" / "fixtures" / "format-1.tar.xz"
 
 
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
     folder = tmp_path_factory.mktemp("format-1")
-    with tarfile.open(ROOT / "tests" / "fixtures" / "format-1.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+    _untar(FIXTURE, folder)
     return folder
 
 
@@ -54,3 +58,42 @@ def test_an_unfinished_run_resumes(old, capsys):
     run = fgnb.train("baseline", old / "birds", before.folder, "paper", **before.record.recipe)
     assert "Resuming after epoch 1" in capsys.readouterr().err
     assert run.metrics and run.history.iloc[0].equals(first_epoch)
+
+
+def test_a_run_keeps_the_settings_and_the_split_that_it_began_with(old, tmp_path):
+    _untar(FIXTURE, tmp_path)
+    folder = tmp_path / "unfinished"
+    record = json.loads((folder / "run.json").read_text())
+    before = Run.open(folder).table("photos")
+    run = fgnb.train("baseline", old / "birds", folder, "quick", **record["recipe"])
+    assert not run.record.recipe["whole_photo"] and run.record.aspect_ratio is None
+    assert run.table("photos")[before.columns].equals(before)
+    assert not before["split"].equals(fgnb.check(old / "birds").records.table["split"])
+
+
+def test_an_11_point_map_keeps_its_value_and_says_what_it_is(old):
+    run = Run.open(old / "runs" / "rarl")
+    saved = json.loads((run.folder / "run.json").read_text())["metrics"]
+    assert run.metrics == saved and run.headline == f"11-point mAP {saved['map']:.1f}"
+    for metrics in (
+        with_uninterpolated_ap(run).metrics,
+        fgnb.evaluate(run, old / run.record.data.name, "cpu", "float32"),
+    ):
+        assert metrics["map"] == pytest.approx(saved["map_uninterpolated"])
+        assert metrics["map_11_point"] == pytest.approx(saved["map"])
+    run.record.metrics |= {"map": 12.0}  # as if the two kinds differed
+    assert with_uninterpolated_ap(run).headline == f"mAP {saved['map_uninterpolated']:.1f}"
+    assert Run.open(old / "runs" / "repmet-detector").headline.startswith("mAP")
+
+
+def test_a_run_without_embeddings_knows_retagged_copies_of_its_photos(old, tmp_path):
+    run = Run.open(old / "runs" / "baseline")
+    data = shutil.copytree(old / run.record.data.name, tmp_path / "data")
+    for path in run.table("photos").query("split == 'train'")["path"]:
+        (data / path).with_suffix(".x.jpg").write_bytes((data / path).read_bytes() + b"keywords")
+    assert fgnb.evaluate(run, data)["photos"] == run.metrics["photos"]
+
+
+def test_enrolling_into_a_run_with_thumbnails_copies_none(old):
+    grown = fgnb.load(old / "runs" / "repmet").enrol(old / "support", "grown")
+    assert "thumbnails" not in grown.run.table("examples") and len(grown.classes) == 4

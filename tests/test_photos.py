@@ -1,5 +1,6 @@
 """The one decoder, on photos as people have them."""
 
+import shutil
 import struct
 import zlib
 from pathlib import Path
@@ -8,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageOps
 
+import fgnb
 from fgnb import UserError
-from fgnb.data.loading import PhotoStore
 from fgnb.data.photos import Trimmed, read_photo
 from fgnb.data.toy import toy
 
@@ -49,12 +50,12 @@ def test_transparency_shows_white():
 
 
 @pytest.mark.parametrize("cache_gib", [0, 1])
-def test_every_unreadable_photo_is_named(birds, tmp_path, cache_gib):
-    good = next(birds.rglob("*.jpg"))
-    (tmp_path / "cut.jpg").write_bytes(good.read_bytes()[:3000])
-    (tmp_path / "empty.jpg").touch()
+def test_every_unreadable_photo_is_named(birds, cache_gib):
+    folder = shutil.copytree(birds, Path("data")) / "007"
+    (folder / "cut.jpg").write_bytes((folder / "000.jpg").read_bytes()[:3000])
+    (folder / "empty.jpg").touch()
     with pytest.raises(UserError, match=r"(?s)cut\.jpg.*empty\.jpg"):
-        PhotoStore([tmp_path / "cut.jpg", good, tmp_path / "empty.jpg"], 32, cache_gib)
+        fgnb.train("baseline", "data", "run", cache_gib=cache_gib)
 
 
 @pytest.mark.parametrize("orientation", [1, 3, 6, 8])
@@ -106,13 +107,20 @@ def test_a_200_megapixel_photo_is_read():
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-@pytest.mark.parametrize("side", [23_000, 100_000])
-def test_a_photo_above_the_limit_is_refused_from_its_header(side):
-    Image.new("L", (1, 1)).save("a.png")
+@pytest.mark.parametrize(
+    ("side", "cause"),
+    [
+        (22_000, "484 megapixels, and only a JPEG"),
+        (23_000, "more than 500 megapixels"),
+        (100_000, "more than 500 megapixels"),
+    ],
+)
+def test_a_photo_above_the_limit_is_refused_from_its_header(side, cause):
+    Image.new("RGBA", (1, 1)).save("a.png")
     content = Path("a.png").read_bytes()
     header = b"IHDR" + struct.pack(">II", side, side) + content[24:29]
     Path("a.png").write_bytes(content[:12] + header + zlib.crc32(header).to_bytes(4) + content[33:])
-    with pytest.raises(UserError, match="a.png: it has more than 500 megapixels"):
+    with pytest.raises(UserError, match=f"a.png: it has {cause}"):
         read_photo("a.png")
 
 

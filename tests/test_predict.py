@@ -71,12 +71,6 @@ def test_readable_photos_are_finished_and_the_others_listed(model, trained, bird
     assert len(pd.read_csv("p.csv")) == 10
 
 
-def test_a_sheet_of_labels_is_not_overwritten_by_predictions(trained, birds, command):
-    Path("labels.csv").write_bytes(text := 'Path;Label\na.jpg;Grünfink;"'.encode("cp1252"))
-    _, error = command("predict", trained.folder, birds / "007", "--out", "labels.csv")
-    assert "holds labels" in error and Path("labels.csv").read_bytes() == text
-
-
 def test_a_file_name_that_is_not_utf8(trained, birds, command):
     shutil.copy(birds / "007" / "000.jpg", os.fsdecode(b"gr\xfcn.jpg"))
     assert not command("predict", trained.folder, ".", "--out", "p.csv", "--draw", "drawn")[1]

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import CLASSIFIERS, SMALL, TINY, contents, narrow
+from conftest import CLASSIFIERS, PRECISIONS, SMALL, TINY, contents, narrow
 from PIL import Image
 from sklearn.metrics import accuracy_score, balanced_accuracy_score
 
@@ -23,7 +23,7 @@ from fgnb.metrics.classification import accuracy
 @pytest.mark.parametrize("paper", CLASSIFIERS)
 def test_a_resumed_run_ends_bit_for_bit_the_same(paper, recipe, birds, monkeypatch, capsys):
     settings = SMALL | {"recipe": recipe, "epochs": 3, "val_share": 0.2, "device": "cpu"}
-    settings |= narrow(paper)
+    settings |= narrow(paper) | {"precision": PRECISIONS[recipe]}
     unbroken = fgnb.train(paper, birds, "unbroken", **settings)
     real = fitting.train_epoch
 
@@ -78,6 +78,7 @@ def test_no_other_run_or_folder_is_overwritten(trained, birds, tmp_path):
     [
         ({"epocs": 1}, "Did you mean 'epochs'"),
         ({"epochs": 0}, "epochs=0"),
+        ({"image_size": 100_000}, "image_size=100000.*4096"),
         ({"lr": "fast"}, "lr='fast'"),
         ({"lr": "nan"}, "finite"),
         ({"num_parts": 9}, "cannot exceed"),
@@ -109,7 +110,7 @@ def test_broken_photos_of_every_split_are_named_before_training(birds, tmp_path)
         shutil.copytree(birds, tmp_path / "data" / split)
     (tmp_path / "data/train/007/worse.jpg").touch()
     (tmp_path / "data/test/007/bad.jpg").write_text("not a photo")
-    with pytest.raises(UserError, match="(?s)worse.jpg.*bad.jpg"):
+    with pytest.raises(UserError, match="(?s)bad.jpg.*worse.jpg"):
         fgnb.train("baseline", "data", "run", **TINY)
     assert not (tmp_path / "run").exists()
 
@@ -145,7 +146,7 @@ def test_a_run_that_stops_being_finite_keeps_its_last_good_state(paper, when, bi
     assert weights[0] == weights[1]
 
 
-@pytest.mark.parametrize("precision", ["auto", "float32"])
+@pytest.mark.parametrize("precision", ["bfloat16", "float32"])
 def test_a_photo_gets_the_same_answer_alone_or_in_any_batch(birds, precision):
     model = fgnb.load(fgnb.train("nts-net", birds, "run", "paper", **TINY), precision=precision)
     together = model.predict(birds)

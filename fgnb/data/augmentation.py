@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from kornia.enhance import adjust_saturation
 from kornia.geometry.transform import warp_affine
+from PIL import Image
 from torch import Tensor
 from torchvision.ops import box_area
 
@@ -55,27 +56,26 @@ def move_objects(objects: Tensor, windows: Tensor, view: View) -> Tensor:
 
 # %% ../../nbs/data/augmentation.ipynb #48183727
 def cut_square(
-    pixels: np.ndarray, objects: Tensor, side: int, draws: Tensor
+    pixels: np.ndarray, objects: Tensor, side: int, zoom: float, draws: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """A `(3, side, side)` square of `(H, W, 3)` bytes, placed by three numbers from [0, 1).
+    """A `(3, side, side)` view of `(H, W, 3)` bytes, decided by four numbers from [0, 1).
 
-    Also the `(M, 6)` objects, moved from fractions of the photo to fractions of the square.
+    Also the `(M, 6)` objects, moved from fractions of the photo to fractions of the view.
     """
-    size, boxes = torch.tensor(pixels.shape[1::-1]), objects[:, :4].view(-1, 2, 2)
-    boxes, low, high = boxes * size, (size - side).clamp(max=0), (size - side).clamp(min=0)
+    window = max(round(side * (1 + zoom * (2 * draws[0].item() - 1))), 2)
+    size = torch.tensor(pixels.shape[1::-1])
+    boxes = objects[:, :4].view(-1, 2, 2) * size  # (M, corner, xy)
+    low, high = (size - window).clamp(max=0), (size - window).clamp(min=0)  # of the window's corner
     real = boxes[objects[:, 4] >= 0]
-    if (choice := int(draws[0] * len(real) / 0.75)) < len(real):
-        ends = torch.stack([real[choice, 1] - side, real[choice, 0]]).clamp(low, high)
+    if (choice := int(draws[1] * len(real) / 0.75)) < len(real):
+        ends = torch.stack([real[choice, 1] - window, real[choice, 0]]).clamp(low, high)
         low, high = ends.aminmax(dim=0)
-    corner = (low + draws[1:] * (high - low)).round()
+    corner = (low + draws[2:] * (high - low)).round()
     x, y = corner.int().tolist()
-    part, square = (
-        pixels[max(y, 0) : y + side, max(x, 0) : x + side],
-        np.zeros((side, side, 3), np.uint8),
-    )
-    square[max(-y, 0) :, max(-x, 0) :][: part.shape[0], : part.shape[1]] = part
-    moved = torch.cat([((boxes - corner) / side).flatten(1), objects[:, 4:]], dim=1)
-    return torch.from_numpy(square).permute(2, 0, 1), moved
+    square = Image.fromarray(pixels).crop((x, y, x + window, y + window))
+    square = square.resize((side, side), Image.Resampling.BILINEAR)
+    moved = torch.cat([((boxes - corner) / window).flatten(1), objects[:, 4:]], dim=1)
+    return torch.from_numpy(np.array(square)).permute(2, 0, 1), moved
 
 
 # %% ../../nbs/data/augmentation.ipynb #b45bbcd7

@@ -111,7 +111,8 @@ def choose_device(name: str) -> torch.device:
 def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    uses_avx512 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return uses_avx512 and torch.cpu._is_avx512_bf16_supported()
 
 
 # %% ../../nbs/engine/acceleration.ipynb #e63226ec

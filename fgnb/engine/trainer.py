@@ -34,6 +34,7 @@ from fgnb.data.augmentation import (
 )
 from ..data.loading import PhotoStore, shuffled_batches
 from ..data.reading import prefetch
+from ..data.views import View
 from .acceleration import Acceleration, Replayed, tidily
 from .method import Batch, Detector, Method
 from .parallel import from_leader, team_losses
@@ -150,21 +151,26 @@ def epoch_batches(step: Step, photos: PhotoStore, labels: Tensor, team: Team) ->
     if team.rank:  # all shuffle alike, but each draws windows and dropout of its own
         torch.manual_seed(torch.initial_seed() + team.rank)
 
-    draws = torch.rand(len(labels) * recipe.keeps_aspect, 3)  # here, and not in the threads
+    draws = torch.rand(len(labels) * recipe.keeps_aspect, 4)  # here, and not in the threads
+    view, zoom = recipe.view, recipe.zoom
+    if recipe.keeps_aspect:  # the window is cut on the host, and the device only mirrors it
+        view, zoom = View(view.side, view.side), 0
 
     def gather(indices: list[int]) -> list[Tensor]:
         own = team.share(indices)
         if not recipe.keeps_aspect:
             return [acceleration.stage(source[own]) for source in (photos, labels)]
-        cut = (cut_square(photos.pixels(i), labels[i], photos.side, draws[i]) for i in own)
+        cut = (
+            cut_square(photos.pixels(i), labels[i], view.side, recipe.zoom, draws[i]) for i in own
+        )
         return [acceleration.stage(torch.stack(each)) for each in zip(*cut, strict=True)]
 
     for staged in tidily(prefetch(gather, batches)):
         squares, targets = map(acceleration.fetch, staged)
-        windows = random_windows(squares, recipe.view, recipe.zoom, recipe.padding)
-        images = cut_windows(squares, windows, recipe.view)
+        windows = random_windows(squares, view, zoom, recipe.padding)
+        images = cut_windows(squares, windows, view)
         if isinstance(step.method, Detector):
-            targets = move_objects(targets, windows, recipe.view)
+            targets = move_objects(targets, windows, view)
         images = jitter_colours(images) if recipe.colour_jitter else images
         yield Batch(images.contiguous(memory_format=acceleration.layout), targets)
 
