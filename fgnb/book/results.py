@@ -84,8 +84,9 @@ def headline(results: Path) -> str:
     rows = []
     for study in _studies(results).values():
         scores, claim = {row["variant"]: row for row in study["rows"]}, study["claims"][0]
+        loss = ", with a sigmoid loss, not the paper's" * (study["recipe"].get("loss") == "sigmoid")
         rows.append(
-            {"Method": f"**{study['title']}**"}
+            {"Method": f"**{study['title']}**{loss}"}
             | {"Data": f"{study['data']['name']}, {study['measure']}"}
             | {"Pretraining": pretraining(study["weights"]), "Seeds": scores["Whole"]["seeds"]}
             | {"Score, %": f"{scores['Whole']['score']:.1f}"}
@@ -100,7 +101,7 @@ def study(results: Path, paper: str) -> str:
     """A paper's variants and claims, under the command that makes them."""
     found = _studies(results)[paper]
     standard = METHODS[paper].recipes[found["recipe_name"]]
-    changes = standard.changed(found["recipe"]).differences(standard)
+    changes = type(standard)().changed(found["recipe"]).differences(standard)
     flags = [f"--set {key}={new}" for key, (new, _) in changes.items()]
     flags += ["--set few_shot=none"] * (paper == "repmet" and "few_shot" not in found)
     start = f"fgnb ablate {paper} --data {found['data']['name'].upper()} --variant-seeds 1"
@@ -154,11 +155,11 @@ def timed_runs(results: Path) -> pd.DataFrame:
         if record.data.name == "cub40" and not (record.data.held_out or control):
             recipe, name = record.recipe, record.recipe["backbone"]
             family = "DINOv2" if "dinov2" in name else "ResNet" if "resnet" in name else "MobileNet"
-            cores = "two faster cores" if "bfloat16" in record.acceleration else "one core"
+            precision = record.acceleration.partition(",")[0]
             rows.append(
                 {"Method": METHODS[record.paper].title, "minutes": record.seconds / 60}
                 | {
-                    "Setup": f"{family} ({pretraining(name)}), {cores}",
+                    "Setup": f"{family} ({pretraining(name)}), {precision}",
                     "top1": record.metrics["top1"],
                 }
                 | {"run": json.dumps(recipe | {"seed": 0})}

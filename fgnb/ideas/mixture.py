@@ -10,6 +10,7 @@ __all__ = [
     "scores_with_background",
     "margin_loss",
     "centres",
+    "Centring",
     "Geometry",
     "MixtureHead",
     "LinearHead",
@@ -75,6 +76,24 @@ def centres(embeddings: Tensor, count: int) -> Tensor:
 
     found = KMeans(count, random_state=0).fit(units.cpu().numpy()).cluster_centers_
     return F.normalize(units.new_tensor(found))
+
+
+# %% ../../nbs/ideas/mixture.ipynb #c09be080
+class Centring(nn.Module):
+    """Subtracts their mean from the first `width` of `(M, D)` features."""
+
+    mean: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+
+    def forward(self, features: Tensor) -> Tensor:
+        mean, width = self.mean, len(self.mean)
+        if self.training:
+            mean = features[:, :width].float().mean(dim=0)
+            self.mean.lerp_(mean.detach(), 0.1)
+        return features.float() - F.pad(mean, (0, features.shape[1] - width))
 
 
 # %% ../../nbs/ideas/mixture.ipynb #65e1afa8

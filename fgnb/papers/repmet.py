@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..engine.method import Batch, Explanation, Method, Prediction, Published
 from ..engine.recipe import Recipe
-from ..ideas.mixture import Geometry, MixtureHead, new_representatives, squared_distances
+from ..ideas.mixture import Centring, Geometry, MixtureHead, new_representatives, squared_distances
 from ..ideas.precision import Float32Linear
 from . import baseline
 
@@ -26,7 +26,7 @@ class MixtureRecipe(Recipe):
     num_modes: int = Field(3, ge=1, le=64)  # K
     embedding_width: int = Field(1024, ge=2)  # e
     hidden_width: int = Field(2048, ge=0)  # of a layer before the embedding; 0 for none
-    centred: bool = False  # batch normalisation spreads the embeddings around the origin
+    centred: bool = False  # the features lose their mean before they are embedded
     sigma: float = Field(0.5, ge=0.05)
     margin: float = Field(0.5, ge=0)
     margin_weight: float = Field(1.0, ge=0)
@@ -50,8 +50,8 @@ class MixtureRecipe(Recipe):
     def head_rates(self, head: MixtureHead) -> dict[nn.Module, float]:
         return {head: self.head_lr_factor, head.embed: self.embedding_lr_factor}
 
-    def mixture_head(self, width: int, num_classes: int) -> MixtureHead:
-        """A new head for features of that width."""
+    def mixture_head(self, width: int, num_classes: int, centred_width: int = 0) -> MixtureHead:
+        """A new head for features of that width. If any are centred, by default all are."""
         layers: list[nn.Module] = []
         if hidden := self.hidden_width:
             layers = [nn.Linear(width, hidden, bias=False), nn.BatchNorm1d(hidden), nn.ReLU()]
@@ -59,8 +59,9 @@ class MixtureRecipe(Recipe):
         nn.init.orthogonal_(last.weight)
         nn.init.zeros_(last.bias)
         start = new_representatives(num_classes, self.num_modes, self.embedding_width)
-        centring = [nn.BatchNorm1d(self.embedding_width, affine=False)] * self.centred
-        return MixtureHead(nn.Sequential(*layers, last, *centring), start, self.geometry)
+        if self.centred:
+            layers.insert(0, Centring(centred_width or width))
+        return MixtureHead(nn.Sequential(*layers, last), start, self.geometry)
 
 
 # %% ../../nbs/papers/repmet.ipynb #2364df6c

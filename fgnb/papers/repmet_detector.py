@@ -128,7 +128,8 @@ class RepMetDetector(Detector):
         width, mixture = self.reader.width, recipe.head == "mixture"
         if recipe.auxiliary or not mixture:
             self.heads["linear"] = LinearHead(width, 1 + num_classes)
-        self.mixture = recipe.mixture_head(width, num_classes) if mixture else None
+        learnt = recipe.region_width  # the shortcut's features follow these, and are not centred
+        self.mixture = recipe.mixture_head(width, num_classes, learnt) if mixture else None
 
     @property
     def head(self) -> MixtureHead | LinearHead:
