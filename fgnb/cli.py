@@ -226,7 +226,7 @@ def check(
     """Say what some data holds, and what is wrong with it."""
     from fgnb import checking
     from fgnb.files import named_like
-    from fgnb.outputs import check_output, write_output
+    from fgnb.outputs import check_output, write_output, write_report_file
     from fgnb.report.markup import document
     from fgnb.settings import paths
 
@@ -234,8 +234,15 @@ def check(
     if out:
         check_output(out := named_like(out, ".html"), kind, overwrite)
     print(findings := checking.check(data))
-    page = out or paths().results / "checks" / f"{findings.records.name}.html"
-    write_output(page, document(findings.records.name, findings._repr_html_()), kind, overwrite)
+    name = findings.records.name
+    page, content = (
+        out or paths().results / "checks" / f"{name}.html",
+        document(name, findings._repr_html_()),
+    )
+    if out:
+        write_output(page, content, kind, overwrite)
+    else:
+        write_report_file(page, content, kind)
     print(f"Contact sheet: {page}\nIt shows some of your photos.")
     raise typer.Exit(int(bool(findings.problems)))
 

@@ -45,9 +45,9 @@ def write_output(path: Path, content: str | bytes, kind: str, overwrite: bool = 
 
 
 # %% ../nbs/outputs.ipynb #ca05efab
-def write_report_file(path: Path, content: str) -> None:
+def write_report_file(path: Path, content: str, kind: str = "a report") -> None:
     """Write a report. An earlier one that may have been edited gets another name."""
-    if _reason_to_keep(path, "a report"):
+    if _reason_to_keep(path, kind):
         kept = path.rename(path.with_stem(f"{path.stem}-{digest(path.read_bytes())[:8]}"))
         say(f"{path} may have been edited, so it is kept as {kept.name}.")
-    write_output(path, content, "a report")
+    write_output(path, content, kind)

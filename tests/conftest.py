@@ -14,7 +14,7 @@ from PIL import Image
 
 import fgnb
 from fgnb.cli import main
-from fgnb.data.copies import appearance
+from fgnb.data.copies import identify
 from fgnb.data.scenes import scenes
 from fgnb.data.splits import TEST_SHARE, draw
 from fgnb.data.toy import toy
@@ -84,7 +84,7 @@ def birds(tmp_path_factory):
     for name, species in zip(AWKWARD, toy().classes[::3], strict=True):
         (root / name).mkdir(parents=True)
         files = sorted((toy().root / "train" / species).glob("*.jpg"))
-        files.sort(key=lambda file: draw(appearance(file)[0], "test") < TEST_SHARE)
+        files.sort(key=lambda file: draw(identify(file)[1], "test") < TEST_SHARE)
         for number, file in enumerate(files[:8] + files[-2:]):
             shutil.copy(file, root / name / f"{number:03d}.jpg")
     return root

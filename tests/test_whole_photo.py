@@ -14,7 +14,7 @@ from fgnb.engine.prediction import Predictor
 from fgnb.papers.baseline import recipe_beside
 from fgnb.papers.catalogue import METHODS
 
-COLOURS = {"ruby": (220, 30, 40), "moss": (30, 170, 50)}
+COLOURS = {"ruby": (220, 30, 40), "moss": (30, 170, 50), "azure": (40, 70, 230)}
 
 
 def paint(file, size, boxes, rng):
@@ -26,15 +26,15 @@ def paint(file, size, boxes, rng):
     return [(file, *box) for box in boxes]
 
 
-def rectangles(name, count, width, each, seed):
-    """A sheet of photos 120 pixels high, with some rectangles in each."""
-    rng, rows = np.random.default_rng(seed), []
-    for number in range(count):
+def rectangles(name, shapes, labels=("ruby", "moss")):
+    """A sheet of photos 120 pixels high. `shapes` has how many there are of each width."""
+    rng, rows = np.random.default_rng(list(name.encode())), []
+    for number, width in enumerate(w for w, count in shapes.items() for _ in range(count)):
         boxes = []
-        for place in range(each):
-            x = place * width // each + rng.integers(4, width // each - 40)
-            y, w, h = rng.integers([8, 26, 40], [50, 37, 61]).tolist()
-            boxes.append((list(COLOURS)[(number + place) % 2], x, y, x + w, y + h))
+        for place in range(width // 160):
+            x, y, w, h = rng.integers([6, 8, 26, 40], [17, 31, 37, 61]).tolist()
+            x += 160 * place
+            boxes.append((labels[(number + place) % len(labels)], x, y, x + w, y + h))
         rows += paint(f"{name}{number}.png", (width, 120), boxes, rng)
     pd.DataFrame(rows, columns=["path", "label", "x0", "y0", "x1", "y1"]).to_csv(f"{name}.csv")
     return f"{name}.csv"
@@ -111,13 +111,15 @@ def test_a_detector_is_given_a_photo_in_its_own_shape(seed):
     assert size_keeping_aspect((100_000, 1), 256, 32) == (2048, 32)
 
 
-@pytest.mark.parametrize(("width", "each"), [(160, 1), (960, 4)], ids=["4:3", "8:1"])
-def test_the_default_detector_learns_two_easy_classes_in_photos_of_any_shape(width, each):
-    settings = {"backbone": "resnet18.tv_in1k", "image_size": 128, "epochs": 8, "batch_size": 4}
-    settings |= {"pyramid_width": 64, "region_width": 256, "frozen_stride": 16}
-    data = rectangles("own", 60, width, each, seed=0)
+def test_the_default_detector_learns_two_easy_classes_in_any_shape_and_enrols_a_third():
+    settings = {"backbone": "resnet18.tv_in1k", "image_size": 192, "epochs": 10, "batch_size": 4}
+    data = rectangles("own", {160: 48, 960: 12})
     run = fgnb.train("repmet-detector", data, "run", "quick", **settings)
-    assert run.metrics["map"] > 85
-    assert run.history["loss_class"].iloc[-1] < run.history["loss_class"].iloc[0]
-    for other, count in [(180, 1), (960, 6)]:
-        assert fgnb.evaluate(run, rectangles(f"{other}-", 8, other, count, seed=1))["map"] > 85
+    scores = [
+        fgnb.evaluate(run, rectangles(f"{w}-", {w: n}))["map"] for w, n in [(160, 30), (960, 6)]
+    ]
+    assert min(scores) > 85, scores
+    grown = fgnb.load(run).enrol(rectangles("support", {160: 5}, ["azure"]), "grown").run
+    metrics = fgnb.evaluate(grown, rectangles("all", {160: 30}, list(COLOURS)))
+    # Boxing every rectangle, whatever its colour, would score about 33.
+    assert metrics["ap/azure"] > 50 and metrics["ap/ruby"] + metrics["ap/moss"] > 2 * 75, metrics

@@ -4,10 +4,9 @@
 
 # %% auto #0
 __all__ = [
-    "APPEARANCE",
-    "with_digests",
+    "IDENTITY",
     "fingerprint",
-    "appearance",
+    "identify",
     "readable",
     "all_readable",
     "group_copies",
@@ -27,22 +26,10 @@ import pandas as pd
 
 from . import near_copies
 from .photos import read_photo
-from .reading import attempt_all, photo_size, prefetch, read_all
+from .reading import attempt_all, photo_size
 from .records import Records
 from ..errors import UserError
 from ..files import digest
-
-
-def with_digests(records: Records) -> Records:
-    """The records with a `digest` column."""
-    if "digest" in records.table:
-        return records
-    try:
-        digests = list(prefetch(lambda file: digest(file.read_bytes()), records.files))
-    except OSError:
-        read_all(photo_size, records.files)  # names that file, and all others that would fail
-        raise
-    return replace(records, table=records.table.assign(digest=digests))
 
 
 def fingerprint(records: Records) -> str:
@@ -52,7 +39,7 @@ def fingerprint(records: Records) -> str:
 
 
 # %% ../../nbs/data/copies.ipynb #d4059225
-APPEARANCE = ["pixels", "embedding", "aspect_ratio"]
+IDENTITY = ["digest", "pixels", "embedding", "aspect_ratio"]
 _appearances: dict[str, tuple[str, str, float]] = {}  # by the digest of the file
 
 
@@ -60,8 +47,8 @@ def _small_copy(file: Path) -> np.ndarray:
     return near_copies.small_copy(read_photo(file, near_copies.SIDE).image)
 
 
-def appearance(file: Path) -> tuple[str, str, float]:
-    """A digest of a photo's pixels, its embedding in hexadecimal, and its aspect ratio from 1."""
+def identify(file: Path) -> tuple[str, str, str, float]:
+    """A photo's `IDENTITY`. The embedding is in hexadecimal, and the aspect ratio at least 1."""
     try:
         known = digest(file.read_bytes())
     except OSError:
@@ -72,17 +59,17 @@ def appearance(file: Path) -> tuple[str, str, float]:
         embedding = near_copies.embed(near_copies.small_copy(image))
         pixels = digest(repr(size).encode() + image.tobytes())
         _appearances[known] = pixels, embedding.hex(), round(max(size) / min(size), 3)
-    return _appearances[known]
+    return known, *_appearances[known]
 
 
 def readable(records: Records) -> tuple[Records, list[str]]:
-    """The records of the photos that can be read, with `APPEARANCE`, and why the others cannot."""
-    outcomes = attempt_all(appearance, records.files)
+    """The records of the photos that can be read, with `IDENTITY`, and why the others cannot."""
+    outcomes = attempt_all(identify, records.files)
     sound = [not isinstance(each, UserError) for each in outcomes]
     table = records.table.loc[sound]
-    found = pd.DataFrame([*compress(outcomes, sound)], table.index, APPEARANCE)
+    found = pd.DataFrame([*compress(outcomes, sound)], table.index, IDENTITY)
     failures = [str(each) for each in outcomes if isinstance(each, UserError)]
-    return with_digests(replace(records, table=table.assign(**found))), failures
+    return replace(records, table=table.assign(**found)), failures
 
 
 def all_readable(records: Records) -> Records:

@@ -62,7 +62,8 @@ def _where_it_glimpsed(
         boxes = [[box] for box in table["box"]]
     else:
         return {}
-    sizes, view = np.array(predictions["size"].tolist()), predictor.method.recipe.view
+    sizes, view = np.array(predictions["size"].tolist()), predictor.view
+    view = view._replace(side=predictor.method.recipe.view_side)  # of ten views, the central one
     objects = [
         np.reshape(b, (-1, 4)) / np.tile(size, 2) for b, size in zip(boxes, sizes, strict=True)
     ]

@@ -15,7 +15,7 @@ from functools import partial
 
 import torch
 
-from ..data.copies import APPEARANCE
+from ..data.copies import IDENTITY
 from ..data.loading import PhotoStore
 from .acceleration import enough_memory
 from .evaluation import choose_rule, headline, score
@@ -101,7 +101,7 @@ def _claimed(plan: Plan) -> Iterator[Run]:
         try:
             if not run.metrics:  # or another process has finished it meanwhile
                 run.save_record()
-                columns = ["path", *plan.records.label_columns, "split", "digest", *APPEARANCE]
+                columns = ["path", *plan.records.label_columns, "split", *IDENTITY]
                 run.save_table("photos", plan.records.table[columns])
             yield run
         except (UserError, KeyboardInterrupt) as stop:

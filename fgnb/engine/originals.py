@@ -14,7 +14,7 @@ from pathlib import Path
 import pandas as pd
 
 from ..cache import recall, remember
-from ..data.copies import APPEARANCE, all_readable, appearance, group_copies
+from ..data.copies import IDENTITY, all_readable, group_copies, identify
 from ..data.reading import prefetch
 from ..data.records import Records
 from .runs import Run
@@ -61,10 +61,10 @@ def _used_photos(run: Run, originals: Originals) -> pd.DataFrame:
     photos, record = originals.photos, run.record
     chose = record.recipe["val_share"] or record.threshold is not None
     splits = {"train", "support", *["tune", "val"] * bool(chose)} - {record.data.scored_on}
-    used = photos[photos["split"].isin(splits)].reindex(columns=["path", "digest", *APPEARANCE])
+    used = photos[photos["split"].isin(splits)].reindex(columns=["path", *IDENTITY])
     lacking = used["digest"][used["pixels"].isna()]
-    found = {known: appearance(file) for known in lacking if (file := originals.file(known))}
-    rows = [(path, known, *found.get(known, rest)) for path, known, *rest in used.values]
+    found = {known: identify(file) for known in lacking if (file := originals.file(known))}
+    rows = [(path, *found.get(rest[0], rest)) for path, *rest in used.values]
     return pd.DataFrame(rows, columns=used.columns)
 
 

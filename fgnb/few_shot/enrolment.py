@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..data.boxes import with_boxes
-from ..data.copies import APPEARANCE, all_readable, fingerprint
+from ..data.copies import IDENTITY, all_readable, fingerprint
 from ..data.episodes import Place, places_by_class
 from ..data.records import Records
 from ..data.sources import open_data
@@ -140,9 +140,7 @@ def enrol(
     folder = Path(out).expanduser() if out else paths().results / "runs" / name
     existing_run(folder, record, {})  # refuses a folder that holds anything else
     tables = {
-        "photos": pd.concat(
-            [run.table("photos"), records.table[["path", "split", "digest", *APPEARANCE]]]
-        )
+        "photos": pd.concat([run.table("photos"), records.table[["path", "split", *IDENTITY]]])
     }
     if not records.boxed:
         tables["examples"] = _examples(read_examples(run), old, head, new, regions, records)

@@ -15,7 +15,13 @@ from torch import Tensor, nn
 
 from ..engine.method import Batch, Explanation, Method, Prediction, Published
 from ..engine.recipe import Recipe
-from ..ideas.mixture import Centring, Geometry, MixtureHead, new_representatives, squared_distances
+from fgnb.ideas.mixture import (
+    Centring,
+    Geometry,
+    MixtureHead,
+    new_representatives,
+    squared_distances,
+)
 from ..ideas.precision import Float32Linear
 from . import baseline
 
