@@ -9,9 +9,10 @@ demo: .venv/.dev
 	"$(BIN)/fgnb" replicate nts-net
 
 # Two files at a time, on one thread each: torch's threads slow to a crawl when they compete.
+# xdist's own order would leave the files with few but slow tests to the end.
 test: .venv/.dev
 	OMP_NUM_THREADS=1 "$(BIN)/nbdev-test" --n-workers 2
-	OMP_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-full: .venv/.dev
 	"$(BIN)/pytest" -m full --capture=no tests/test_full.py

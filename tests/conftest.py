@@ -31,7 +31,7 @@ SMALL = TINY | {"backbone": "test_resnet"}  # a tenth as wide
 PRECISIONS = {"paper": "float32", "quick": "bfloat16"}
 AWKWARD = ["007", "=NA $x^$", "<i>Grünfink"]
 CLASSIFIERS = [name for name, method in METHODS.items() if not issubclass(method, Detector)]
-TINY_FLAGS = [word for key, value in TINY.items() for word in ("--set", f"{key}={value}")]
+SMALL_FLAGS = [word for key, value in SMALL.items() for word in ("--set", f"{key}={value}")]
 
 
 def narrow(paper):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, SMALL, contents, narrow, program
+from conftest import ROOT, SMALL, SMALL_FLAGS, contents, narrow, program
 from PIL import Image
 
 from fgnb.engine.fitting import fit
@@ -57,8 +57,9 @@ def test_a_notebook_reports_the_scores_of_its_runs(paper, published, birds, voc)
 def test_the_command_skips_finished_runs_and_shares_equal_ones(birds):
     earlier = fit(plan_run("nts-net", birds, "study/whole/seed-0", "quick", SMALL))
     before = contents(earlier.folder)
-    flags = [f"--set={key}={value}" for key, value in SMALL.items()]
-    done = program("fgnb", "ablate", "nts-net", "--data", birds, "--out=study", "--seeds=1", *flags)
+    done = program(
+        "fgnb", "ablate", "nts-net", "--data", birds, "--out=study", "--seeds=1", *SMALL_FLAGS
+    )
     assert done.returncode == 0, done.stderr
     result = json.loads(Path("study/ablation.json").read_text())
     assert row_of(result, "Ranking: pairwise")["runs"] == ["whole/seed-0"]

@@ -7,7 +7,7 @@ import shutil
 import zipfile
 
 import pytest
-from conftest import ROOT, TINY, TINY_FLAGS, program
+from conftest import ROOT, SMALL, SMALL_FLAGS, program
 
 NOTEBOOK = ROOT / "nbs" / "experiments" / "replicate.ipynb"
 
@@ -26,7 +26,7 @@ def test_help_imports_nothing_heavy():
 
 @pytest.mark.parametrize("paper", ["nts-net", "p2p-net", "ws-dan"])
 def test_train_evaluate_predict(command, birds, tmp_path, paper):
-    printed, error = command("train", paper, birds, "--out", "run", *TINY_FLAGS)
+    printed, error = command("train", paper, birds, "--out", "run", *SMALL_FLAGS)
     assert not error and "top1" in printed
     record = json.loads((tmp_path / "run" / "run.json").read_text())
     assert json.loads(command("evaluate", "run", birds, "--json")[0]) == record["metrics"]
@@ -74,7 +74,7 @@ def test_an_unknown_setting_stops_the_replication(tmp_path):
 
 
 def test_replicate_through_papermill(tmp_path):
-    parameters = {"paper": "nts-net", "data": "toy", "out": "runs", **TINY, "epochs": 2}
+    parameters = {"paper": "nts-net", "data": "toy", "out": "runs", **SMALL, "epochs": 2}
     flags = [word for pair in parameters.items() for word in ("-p", *pair)]
     result = program("papermill", NOTEBOOK, "out.ipynb", *flags, "--log-output")
     assert result.returncode == 0, result.stderr
@@ -106,7 +106,7 @@ def test_replicate_from_a_wheel_on_a_users_folder(tmp_path, birds):
         wheel.extractall("site")
 
     installed = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    result = program("fgnb", "replicate", "--data", birds, *TINY_FLAGS, env=installed)
+    result = program("fgnb", "replicate", "--data", birds, *SMALL_FLAGS, env=installed)
     assert result.returncode == 0, result.stderr
     (page,) = (tmp_path / "results" / "runs").glob("*/nts-net/report.html")
     assert f"Report: {page}" in result.stdout and page.with_suffix(".ipynb").is_file()

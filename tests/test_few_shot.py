@@ -7,7 +7,7 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 import torch
-from conftest import CPU, ROOT, TINY, TINY_FLAGS, narrow, program, voc_xml
+from conftest import CPU, ROOT, SMALL, SMALL_FLAGS, narrow, program, voc_xml
 
 import fgnb
 from fgnb import UserError
@@ -150,7 +150,9 @@ def result_in(folder):
 
 def test_the_detectors_benchmark_through_papermill(tmp_path):
     parameters = (
-        TINY | narrow("repmet-detector") | {"out": "runs", "episodes": 3, "shots": "1,2", "anew": 1}
+        SMALL
+        | narrow("repmet-detector")
+        | {"out": "runs", "episodes": 3, "shots": "1,2", "anew": 1}
     )
     flags = [word for pair in parameters.items() for word in ("-p", *pair)]
     done = program("papermill", ROOT / "nbs/experiments/few_shot.ipynb", "out.ipynb", *flags)
@@ -178,7 +180,7 @@ def test_the_detectors_benchmark_through_papermill(tmp_path):
 
 def test_the_classifiers_benchmark_from_the_command_line(tmp_path):
     protocol = ["--set", "episodes=9", "--set", "shots=5", "--set", "fine_tune=false"]
-    done = program("fgnb", "few-shot", "repmet", "--out", "runs", *TINY_FLAGS, *protocol)
+    done = program("fgnb", "few-shot", "repmet", "--out", "runs", *SMALL_FLAGS, *protocol)
     assert done.returncode == 0, done.stderr
     result, rows = result_in(tmp_path / "runs" / "repmet")
     assert len(rows) == 5 and not any(tuned for _, _, tuned, _ in rows)

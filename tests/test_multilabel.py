@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from conftest import TINY, TINY_FLAGS, program
+from conftest import SMALL_FLAGS, TINY, program
 from sklearn.metrics import (
     average_precision_score,
     precision_recall_curve,
@@ -68,7 +68,7 @@ def test_precision_and_recall_follow_scikit_learn(seed):
 @pytest.mark.parametrize("paper", ["baseline", "rarl"])
 def test_train_evaluate_predict(paper, command, voc, tmp_path):
     (voc / "Annotations" / "003.xml").write_text("<annotation/>")  # a photo of nothing
-    assert not command("train", paper, voc, "--out", "run", *TINY_FLAGS)[1]
+    assert not command("train", paper, voc, "--out", "run", *SMALL_FLAGS)[1]
     record = json.loads((tmp_path / "run" / "run.json").read_text())
     assert json.loads(command("evaluate", "run", voc, "--json")[0]) == record["metrics"]
     assert 0 < record["threshold"] < 1 and record["data"]["splits"]["val"] == 16
@@ -143,7 +143,7 @@ def test_a_single_label_run_is_not_scored_on_label_sets(trained, voc):
 
 
 def test_replicate_runs_the_papers_that_fit_and_reports_them(coco, tmp_path):
-    result = program("fgnb", "replicate", "--data", coco, "--out", "runs", *TINY_FLAGS)
+    result = program("fgnb", "replicate", "--data", coco, "--out", "runs", *SMALL_FLAGS)
     assert result.returncode == 0 and "Warning" not in result.stderr, result.stderr
     records = {f.parent.name: json.loads(f.read_text()) for f in tmp_path.glob("runs/*/run.json")}
     page = (tmp_path / "runs" / "repmet-detector" / "report.html").read_text()

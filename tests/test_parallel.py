@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import CLASSIFIERS, TINY, TINY_FLAGS, program, write_voc
+from conftest import CLASSIFIERS, SMALL, SMALL_FLAGS, TINY, program, write_voc
 
 import fgnb
 from fgnb.engine.runs import Run
@@ -56,11 +56,11 @@ def test_every_process_ends_with_the_saved_model_resumed_or_not(folder, paper):
 
 
 def test_the_command_speaks_once_and_its_run_is_an_ordinary_one(birds):
-    result = torchrun("-m", "fgnb", "train", "baseline", birds, "--out", "run", *TINY_FLAGS)
+    result = torchrun("-m", "fgnb", "train", "baseline", birds, "--out", "run", *SMALL_FLAGS)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Scores on") == result.stderr.count("2 processes") == 1
     assert "Warning" not in result.stderr
-    assert fgnb.train("baseline", birds, "run", **TINY).metrics == Run.open("run").metrics
+    assert fgnb.train("baseline", birds, "run", **SMALL).metrics == Run.open("run").metrics
 
 
 def test_a_batch_too_small_to_share_is_refused(birds, monkeypatch):

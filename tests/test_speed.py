@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from conftest import CPU, ROOT, TINY, TINY_FLAGS, make, program
+from conftest import CPU, ROOT, SMALL, SMALL_FLAGS, make, program
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fgnb
@@ -95,7 +95,7 @@ def test_no_method_needs_float64_which_apples_gpu_lacks(paper):
 
 
 def test_the_notebook_reports_ratios_of_its_own_timings(voc):
-    parameters = {"paper": "rarl", "data": voc, "photos": 16, "out": "speed.json", **TINY}
+    parameters = {"paper": "rarl", "data": voc, "photos": 16, "out": "speed.json", **SMALL}
     flags = [word for pair in parameters.items() for word in ("-p", *pair)]
     done = program("papermill", ROOT / "nbs/experiments/speed.ipynb", "out.ipynb", *flags)
     assert done.returncode == 0, done.stderr
@@ -111,7 +111,7 @@ def test_the_notebook_reports_ratios_of_its_own_timings(voc):
 
 def test_the_command_times_waits_and_leaves_nothing_behind(command, tmp_path):
     groups = ["--waits=folders", "--waits=methods", "--scale=0.002"]
-    printed, error = command("bench", *groups, *TINY_FLAGS, "--json")
+    printed, error = command("bench", *groups, *SMALL_FLAGS, "--json")
     rows = json.loads(printed)["waits"]
     assert not error and len(rows) == 10 and all(row["seconds"] > 0 for row in rows)
     assert rows[0]["what"] == "Scanning 200 files" and not list(tmp_path.iterdir())
