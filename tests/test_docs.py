@@ -111,8 +111,9 @@ def test_the_recorded_run_has_todays_recipe(paper):
 
 
 def test_the_recorded_best_has_todays_recipe_and_the_gains_that_are_quoted():
-    folders = ["cub40-best/baseline", "cub40-best/repmet-quick-as-long", "cub40-quick/repmet"]
-    best, *others = (Run.open(ROOT / "results" / folder) for folder in folders)
+    best, as_long = map(Run.open, sorted((ROOT / "results" / "cub40-best").iterdir()))
+    quick = map(Run.open, (ROOT / "results" / "cub40-quick").iterdir())
+    others = [as_long, max(quick, key=lambda run: run.metrics["top1"])]
     assert best.record.recipe == METHODS["baseline"].recipes["best"].model_dump()
     for other in others:
         share = 1 - (100 - best.metrics["top1"]) / (100 - other.metrics["top1"])
