@@ -6,7 +6,7 @@ import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import UnreadablePhotos, UserError
+from .messages import UnreadablePhotos, UserError
 
 if TYPE_CHECKING:
     from .api import evaluate, train

@@ -11,17 +11,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .data.class_splits import without
+from .data.episodes import without
 from .data.records import Records
 from .data.sources import open_data
 from .engine.evaluation import score, score_together
 from .engine.fitting import fit
-from .engine.originals import with_seen_marked
+from .engine.originals import mark_training_copies
 from .engine.runs import Run
-from .errors import UserError, some
+from .messages import UserError, list_some, say
 from .model import load
 from .planning import plan_run
-from .progress import say
 
 
 def train(
@@ -53,7 +52,7 @@ def _known(records: Records, runs: list[Run]) -> Records:
     rest = without(records, held_out)
     if not rest:
         raise UserError(
-            f"Every photo holds a class that the run left out: {some(sorted(held_out))}."
+            f"Every photo holds a class that the run left out: {list_some(sorted(held_out))}."
         )
     if gone := len(records) - len(rest):
         say(f"Leaving out {gone:,} photos that hold a class that the run left out.")
@@ -61,7 +60,7 @@ def _known(records: Records, runs: list[Run]) -> Records:
 
 
 def _unseen(records: Records, runs: list[Run]) -> Records:
-    records = with_seen_marked(records, runs)
+    records = mark_training_copies(records, runs)
     table, seen = records.table, records.table["is_copy"]
     if seen.all():
         raise UserError(
@@ -74,7 +73,7 @@ def _unseen(records: Records, runs: list[Run]) -> Records:
     if seen.any():
         say(
             f"Leaving out {seen.sum():,} photos that the run has used in training, or copies of "
-            f"such: {some(table['path'][seen].tolist())}."
+            f"such: {list_some(table['path'][seen].tolist())}."
         )
     return replace(records, table=table[~seen])
 

@@ -33,7 +33,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from .errors import UnreadablePhotos, UserError, unknown
+from .messages import UnreadablePhotos, UserError, unknown
 
 app = typer.Typer(
     help="Vision papers that learn where to look.",
@@ -123,11 +123,11 @@ def train(
     """Train one method, or resume it."""
     _import_torch()
     from fgnb.engine.fitting import fit
+    from fgnb.messages import is_secondary_rank
     from fgnb.planning import plan_run
-    from fgnb.progress import follows
 
     run = fit(plan_run(paper, data, out, recipe, _parse(settings)))
-    if follows():
+    if is_secondary_rank():
         return
     print(f"Scores on {run.record.data.name} ({run.record.data.scored_on}), saved in {run.folder}")
     _print_metrics(run.metrics)
@@ -172,12 +172,11 @@ def predict(
     overwrite: _Overwrite = False,
 ) -> None:
     """Label photos, or find the objects in them."""
-    from fgnb.files import named_like, to_csv
-    from fgnb.outputs import check_output, write_output
+    from fgnb.files import check_output, to_csv, with_required_suffix, write_output
 
     kind = "a table of predictions"
     if out:
-        check_output(out := named_like(out, ".csv"), kind, overwrite)
+        check_output(out := with_required_suffix(out, ".csv"), kind, overwrite)
     _import_torch()
     from fgnb.model import load
 
@@ -225,14 +224,13 @@ def check(
 ) -> None:
     """Say what some data holds, and what is wrong with it."""
     from fgnb import checking
-    from fgnb.files import named_like
-    from fgnb.outputs import check_output, write_output, write_report_file
+    from fgnb.files import check_output, with_required_suffix, write_output, write_report_file
     from fgnb.report.markup import document
     from fgnb.settings import paths
 
     kind = "a contact sheet"
     if out:
-        check_output(out := named_like(out, ".html"), kind, overwrite)
+        check_output(out := with_required_suffix(out, ".html"), kind, overwrite)
     print(findings := checking.check(data))
     name = findings.records.name
     page, content = (
@@ -256,9 +254,9 @@ def download(
     ] = None,
 ) -> None:
     """Fetch a benchmark, and check that it is whole."""
-    from fgnb.data import benchmarks
+    from fgnb.data.benchmarks.download import download
 
-    records = benchmarks.download(name, into, archives or [])
+    records = download(name, into, archives or [])
     print(f"{len(records):,} photos of {len(records.classes)} classes are in {records.root}")
 
 

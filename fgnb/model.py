@@ -27,9 +27,8 @@ from .engine.originals import Originals
 from .engine.prediction import Predictor
 from .engine.recipe import runtime_from
 from .engine.runs import Run
-from .errors import UnreadablePhotos, UserError
-from .files import named_like
-from .outputs import check_output, write_output
+from .files import check_output, with_required_suffix, write_output
+from .messages import UnreadablePhotos, UserError
 from .papers.catalogue import find_method
 
 if TYPE_CHECKING:
@@ -142,7 +141,11 @@ class Model:
 
         Without `overwrite`, it replaces no file but an earlier export.
         """
-        path, record, rule = named_like(file, ".onnx"), self.run.record, self.predictor.rule
+        path, record, rule = (
+            with_required_suffix(file, ".onnx"),
+            self.run.record,
+            self.predictor.rule,
+        )
         check_output(path, "an export", overwrite)
         about: Row = {"classes": self.classes, "paper": record.paper}
         about |= {

@@ -17,7 +17,7 @@ import nbformat
 import papermill
 from nbclient.exceptions import DeadKernelError
 
-from .errors import UserError
+from .messages import UserError
 
 
 def execute(

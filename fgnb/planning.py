@@ -11,9 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .data.boxes import has_boxes, with_boxes
-from .data.class_splits import split_classes, without
-from .data.records import Records
+from .data.episodes import split_classes, without
+from .data.records import Records, has_boxes, with_boxes
 from .data.sources import open_data
 from .data.splits import for_training
 from .engine.acceleration import choose_device
@@ -21,9 +20,9 @@ from .engine.method import Detector, Method
 from .engine.plan import Plan
 from .engine.recipe import Recipe, runtime_from
 from .engine.runs import Run
-from .errors import UserError, some
-from .files import marked
-from .papers.baseline import Baseline, recipe_beside
+from .files import with_hash_suffix
+from .messages import UserError, list_some
+from .papers.baseline import Baseline, baseline_recipe
 from .papers.catalogue import METHODS, find_method
 from .settings import paths
 
@@ -79,7 +78,7 @@ def base_records(records: Records, novel: list[str]) -> Records:
     base = without(records, novel)
     if len(base.part("train").present) < 2 or not base.scored().present:
         raise UserError(
-            f"Without {some(novel)}, {records.name} has too little to train and score on."
+            f"Without {list_some(novel)}, {records.name} has too little to train and score on."
         )
     note = f"{len(base.held_out)} classes are left out, with every photo that holds one."
     return replace(base, benchmark=None, about=f"{base.about} {note}".strip())
@@ -103,7 +102,7 @@ def plan_run(
     if not recipe.pretrained:  # random weights are not worth keeping
         frozen = [key for key in keys if key.startswith("frozen_") and key not in settings]
         recipe = recipe.changed(dict.fromkeys(frozen, 0))
-    digested = marked(f"{records.name}-{name}", recipe.differences(standard))
+    digested = with_hash_suffix(f"{records.name}-{name}", recipe.differences(standard))
     folder = Path(out or paths().results / "runs" / digested / paper).expanduser()
     begun = Run.open(folder) if (folder / "run.json").exists() else None
     if begun and begun.record.paper == paper:
@@ -132,7 +131,7 @@ def plan_replication(
         group = [plan]
         if not issubclass(plan.method, Baseline | Detector):  # a detector's is among its controls
             folder = plan.folder.with_name(f"{paper}-baseline")
-            plain = recipe_beside(plan.recipe)
+            plain = baseline_recipe(plan.recipe)
             group.append(replace(plan, method=Baseline, recipe=plain, folder=folder))
         for name, changes in plan.method.controls.items():
             if (recipe := plan.recipe.changed(changes)) != plan.recipe:

@@ -10,8 +10,8 @@ import configparser
 from pathlib import Path
 from typing import NamedTuple
 
-from .errors import UserError, unknown
 from .files import read_text
+from .messages import UserError, unknown
 
 
 class Paths(NamedTuple):

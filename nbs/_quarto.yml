@@ -25,7 +25,7 @@ website:
           - papers/baseline.ipynb
           - ideas/anchors.ipynb
           - ideas/crops.ipynb
-          - papers/cropping.ipynb
+          - papers/shared.ipynb
           - ideas/ranking.ipynb
           - ideas/navigator.ipynb
           - papers/nts_net.ipynb
@@ -35,11 +35,13 @@ website:
           - ideas/alignment.ipynb
           - papers/p2p_net.ipynb
           - ideas/grad_cam.ipynb
+          - papers/p2p_net_figures.ipynb
       - section: WS-DAN
         contents:
           - ideas/bap.ipynb
           - ideas/attention_augmentation.ipynb
           - papers/ws_dan.ipynb
+          - papers/ws_dan_figures.ipynb
       - section: RARL
         contents:
           - metrics/multilabel.ipynb
@@ -51,6 +53,7 @@ website:
         contents:
           - ideas/mixture.ipynb
           - papers/repmet.ipynb
+          - papers/repmet_figures.ipynb
           - ideas/rcnn.ipynb
           - ideas/deformable.ipynb
           - ideas/suppression.ipynb
@@ -81,6 +84,8 @@ website:
       - section: The library
         contents:
           - {section: Data, contents: data/*.ipynb}
+          - {section: Formats, contents: data/formats/*.ipynb}
+          - {section: Benchmarks, contents: data/benchmarks/*.ipynb}
           - {section: Engine, contents: engine/*.ipynb}
           - {section: Few-shot, contents: few_shot/*.ipynb}
           - {section: Ablation, contents: ablation/*.ipynb}
@@ -100,7 +105,4 @@ website:
           - notebooks.ipynb
           - settings.ipynb
           - files.ipynb
-          - outputs.ipynb
-          - cache.ipynb
-          - progress.ipynb
-          - errors.ipynb
+          - messages.ipynb

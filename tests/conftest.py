@@ -15,9 +15,8 @@ from PIL import Image
 import fgnb
 from fgnb.cli import main
 from fgnb.data.copies import identify
-from fgnb.data.scenes import scenes
 from fgnb.data.splits import TEST_SHARE, draw
-from fgnb.data.toy import toy
+from fgnb.data.toy import scenes, toy
 from fgnb.engine.method import Batch, Detector
 from fgnb.papers.catalogue import METHODS
 

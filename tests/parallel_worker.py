@@ -11,8 +11,8 @@ from conftest import CPU, SMALL, make, narrow
 import fgnb
 from fgnb.engine import fitting
 from fgnb.engine.acceleration import Acceleration
+from fgnb.engine.distributed import World
 from fgnb.engine.method import Batch
-from fgnb.engine.team import Team
 from fgnb.engine.trainer import Step
 from fgnb.papers.catalogue import METHODS
 
@@ -20,16 +20,16 @@ from fgnb.papers.catalogue import METHODS
 STEADY = {"ws-dan": {"crop": "none", "drop": "none"}, "rarl": {"sigma": 1e-4, "policy_weight": 0}}
 
 
-def steps(paper, team, **changes):
+def steps(paper, world, **changes):
     """Losses and weights after two batches of five, taken whole and in shares of three and two."""
     settings = {"dropout": 0, "lr": 1e-4, "optimiser": "sgd", "image_size": 96}
     method, _ = make(paper, **settings | STEADY.get(paper, {}) | changes)
     side, plain = method.recipe.view_side, Acceleration(CPU)
-    alone, shared = Step(deepcopy(method), plain), Step(method, replace(plain, team=team))
-    batch, mine = Batch(torch.rand(5, 3, side, side), torch.arange(5) % 3), team.share([*range(5)])
+    alone, shared = Step(deepcopy(method), plain), Step(method, replace(plain, world=world))
+    batch, mine = Batch(torch.rand(5, 3, side, side), torch.arange(5) % 3), world.shard([*range(5)])
     for _ in range(2):
         expected = alone(batch)
-        losses = team.total(shared(Batch(batch.images[mine], batch.labels[mine])))
+        losses = world.all_reduce(shared(Batch(batch.images[mine], batch.labels[mine])))
     gradual = [i for i, name in enumerate(alone.names) if name not in method.gauges]
     return (losses[gradual], method.weights()), (expected[gradual], alone.method.weights())
 
@@ -55,12 +55,12 @@ def runs(paper, data):
 
 
 if __name__ == "__main__":
-    (birds, voc), team = sys.argv[1:], Team.launched()
-    team.meet(CPU, "a test")
+    (birds, voc), world = sys.argv[1:], World.from_environment()
+    world.init_process_group(CPU, "a test")
     for paper, method in METHODS.items():
         found = {"runs": runs(paper, voc if method.multilabel == "prefers" else birds)}
         if method.fixed_shapes:
-            found["steps"] = steps(paper, team)
+            found["steps"] = steps(paper, world)
         if paper == "baseline":
-            found["discriminant"] = steps(paper, team, discriminant=True)
-        torch.save(found, f"{paper}-{team.rank}.pt")
+            found["discriminant"] = steps(paper, world, discriminant=True)
+        torch.save(found, f"{paper}-{world.rank}.pt")

@@ -10,9 +10,9 @@ import torch
 from conftest import ROOT, SMALL, SMALL_FLAGS, contents, narrow, program
 from PIL import Image
 
+from fgnb.ablation.study import devices_for, fit_all
 from fgnb.engine.fitting import fit
 from fgnb.engine.runs import Run
-from fgnb.engine.spreading import devices_for, fit_all
 from fgnb.planning import plan_run
 
 

@@ -18,7 +18,7 @@ from fgnb.engine.folding import folded
 from fgnb.engine.method import Batch
 from fgnb.ideas.backbones import Backbone
 from fgnb.papers.catalogue import METHODS
-from fgnb.report.p2p_net import class_maps
+from fgnb.papers.p2p_net_figures import class_maps
 
 VIT = TINY | {"backbone": "test_vit", "image_size": 72}  # not a whole number of patches
 

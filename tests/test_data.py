@@ -6,13 +6,12 @@ from conftest import make_tree
 from PIL import Image
 
 from fgnb import UserError
-from fgnb.data.augmentation import cut_windows, random_windows
+from fgnb.data.augmentation import crop_windows, random_windows
 from fgnb.data.copies import fingerprint
-from fgnb.data.loading import shuffled_batches
+from fgnb.data.loading import View, shuffled_batches
 from fgnb.data.photos import read_photo
 from fgnb.data.sources import open_data
 from fgnb.data.splits import draw, for_training
-from fgnb.data.views import View
 from fgnb.settings import paths
 
 
@@ -134,7 +133,7 @@ def test_batches_have_one_size_and_hold_every_photo(count, size):
 def test_augmented_views_stay_inside_the_photo(zoom):
     torch.manual_seed(0)
     white, view = torch.full((64, 3, 37, 37), 255, dtype=torch.uint8), View(32, 37)
-    views = cut_windows(white, random_windows(white, view, zoom), view)
+    views = crop_windows(white, random_windows(white, view, zoom), view)
     torch.testing.assert_close(views, torch.ones(64, 3, 32, 32), atol=1e-4, rtol=0)
 
 

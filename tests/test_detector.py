@@ -16,7 +16,7 @@ from pycocotools.cocoeval import COCOeval
 
 import fgnb
 from fgnb import UserError
-from fgnb.data.boxes import with_boxes
+from fgnb.data.records import with_boxes
 from fgnb.data.sources import open_data
 from fgnb.engine import fitting
 from fgnb.engine.acceleration import Acceleration

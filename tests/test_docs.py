@@ -11,9 +11,9 @@ from conftest import ROOT, TINY
 import fgnb
 from fgnb.ablation.report import claim_table
 from fgnb.book.pages import refresh
-from fgnb.book.published import targets
+from fgnb.book.results import targets
 from fgnb.data.sources import FOLDERS
-from fgnb.engine.recipe import Runtime, shown
+from fgnb.engine.recipe import Runtime, format_value
 from fgnb.engine.runs import Run
 from fgnb.papers.catalogue import METHODS
 from fgnb.report.markup import blocks
@@ -136,7 +136,7 @@ def test_every_setting_is_documented_with_its_values():
         own = sections.get(method.title, "")
         recipes = [method.recipes[name].model_dump() for name in ("paper", "fast", "quick")]
         for key in recipes[0]:
-            row = f"| `{key}` | {' | '.join(shown(recipe[key]) for recipe in recipes)} |"
+            row = f"| `{key}` | {' | '.join(format_value(recipe[key]) for recipe in recipes)} |"
             assert row in (own if f"\n| `{key}` |" in own else sections["Every method"])
     assert all(f"| `{key}` |" in page for key in Runtime.model_fields)
 

@@ -15,9 +15,8 @@ from conftest import ROOT, voc_xml
 from scipy.io import savemat
 
 from fgnb import UserError
-from fgnb.data import download
-from fgnb.data.benchmarks import ARCHIVES
-from fgnb.data.download import Archive, fetch
+from fgnb.data.benchmarks import download
+from fgnb.data.benchmarks.download import ARCHIVES, Archive, fetch
 from fgnb.data.sources import FOLDERS, open_data
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import fgnb
 from fgnb import UserError
-from fgnb.data.reading import thumbnail
+from fgnb.data.photos import thumbnail
 from fgnb.data.toy import toy
 
 

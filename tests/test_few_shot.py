@@ -13,11 +13,11 @@ import fgnb
 from fgnb import UserError
 from fgnb.data.episodes import draw_episodes
 from fgnb.data.records import Object, Records
-from fgnb.data.scenes import scenes
-from fgnb.few_shot import contenders
-from fgnb.few_shot.adapting import lessons
+from fgnb.data.toy import scenes
+from fgnb.few_shot import methods
 from fgnb.few_shot.benchmark import plan_benchmark, time_cache
-from fgnb.few_shot.playing import answer, with_shots
+from fgnb.few_shot.enrolment import support_set
+from fgnb.few_shot.methods import answer, with_shots
 from fgnb.few_shot.regions import Regions, describe
 
 TOY = {"novel": "fourth", "image_size": 192, "epochs": 3, "backbone": "resnet18.tv_in1k"}
@@ -74,7 +74,7 @@ def test_cached_episodes_equal_running_an_enrolled_detector(toy_detector, unseen
         with_shots(unseen.episodes[0], 1),
     )
     regions = describe(model.predictor, unseen.photos)
-    contender = next(contenders.by_representatives("", regions, model.predictor.method.head))
+    contender = next(methods.by_representatives("", regions, model.predictor.method.head))
     folder = as_voc(tmp_path / "support", unseen.photos, sum(episode.support, []))
     anew = model.enrol(folder, "anew", only_new=True).predictor
     with torch.no_grad():
@@ -95,7 +95,7 @@ def test_fine_tuning_sees_only_the_support_objects_and_background():
         torch.tensor([[[10.0], [11]], [[12], [13]]]),
     )
     matches = torch.tensor([[0, 1, -1, 1], [-1, 0, 0, 0]])
-    found = lessons(Regions(features, examples, None, matches, None, []), [[(0, 1)]])
+    found = support_set(Regions(features, examples, None, matches, None, []), [[(0, 1)]])
     assert [each.flatten().tolist() for each in found] == [[2, 11, 1, 3], [-1, 0, 0, 0]]
 
 

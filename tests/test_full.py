@@ -10,9 +10,9 @@ import pytest
 import torch
 from conftest import ROOT
 
-from fgnb.book.published import TOLERANCES, read_records, targets
+from fgnb.book.results import TOLERANCES, read_records, targets
 from fgnb.data.sources import FOLDERS
-from fgnb.files import marked
+from fgnb.files import with_hash_suffix
 from fgnb.settings import paths
 
 pytestmark = pytest.mark.full
@@ -39,7 +39,9 @@ def test_a_benchmark_is_present():
 @pytest.mark.parametrize("target", PRESENT, ids=lambda each: f"{each.data}-{each.figure.model}")
 def test_a_published_figure_is_reached(target):
     changes = {key: value for key, value in target.figure.changes.items() if key != "shots"}
-    records = run(target.command, OUT / marked(f"{target.data}-{target.method.name}", changes))
+    records = run(
+        target.command, OUT / with_hash_suffix(f"{target.data}-{target.method.name}", changes)
+    )
     scores, figure = target.measured(records), target.figure
     assert scores, f"{target.data} is not the whole benchmark"
     assert min(scores) >= figure.score - TOLERANCES[figure.measure]

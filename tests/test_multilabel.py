@@ -15,8 +15,8 @@ from sklearn.metrics import (
 
 import fgnb
 from fgnb import UserError
-from fgnb.data.scenes import scenes
 from fgnb.data.sources import open_data
+from fgnb.data.toy import scenes
 from fgnb.metrics.multilabel import average_precisions, label_set_scores
 
 

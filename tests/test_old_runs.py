@@ -13,7 +13,7 @@ import pytest
 from conftest import ROOT
 
 import fgnb
-from fgnb.data.download import _untar
+from fgnb.data.benchmarks.download import _untar
 from fgnb.engine.runs import Run
 from fgnb.papers.catalogue import METHODS
 from fgnb.report.multilabel import with_uninterpolated_ap

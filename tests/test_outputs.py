@@ -10,7 +10,7 @@ from conftest import SMALL, contents, narrow, program
 
 import fgnb
 from fgnb import UserError
-from fgnb.outputs import write_report_file
+from fgnb.files import write_report_file
 
 
 def test_predictions_replace_only_untouched_predictions(trained, birds, command):

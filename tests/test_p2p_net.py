@@ -19,7 +19,7 @@ from fgnb.engine.prediction import Predictor
 from fgnb.ideas.alignment import Aligner, reorder
 from fgnb.ideas.curriculum import smoothed_loss
 from fgnb.papers.p2p_net import PAPER, P2PNet, regulariser
-from fgnb.report.p2p_net import class_maps
+from fgnb.papers.p2p_net_figures import class_maps
 
 
 def aligner_at(centres):

@@ -23,7 +23,7 @@ def torchrun(*words, **options):
 
 @pytest.fixture(scope="module")
 def folder(birds, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("team")
+    folder = tmp_path_factory.mktemp("world")
     worker = Path(__file__).with_name("parallel_worker.py")
     result = torchrun(worker, birds, write_voc(folder / "voc"), cwd=folder)
     assert result.returncode == 0, result.stderr

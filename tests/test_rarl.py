@@ -11,7 +11,7 @@ from torch import nn
 
 import fgnb
 from fgnb.data.loading import PhotoStore
-from fgnb.data.scenes import scenes
+from fgnb.data.toy import scenes
 from fgnb.engine.acceleration import Acceleration
 from fgnb.engine.method import Batch
 from fgnb.engine.trainer import Step

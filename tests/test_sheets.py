@@ -12,7 +12,7 @@ from PIL import Image
 
 import fgnb
 from fgnb import UserError
-from fgnb.data.boxes import with_boxes
+from fgnb.data.records import with_boxes
 from fgnb.data.sources import open_data
 
 CLEAN = "path,label,split\nday 1/a.jpg,007,train\nday 1/ä.jpg,NA,train\nday 2/c.jpg,=鳥,test\n"

@@ -8,10 +8,10 @@ from conftest import CLASSIFIERS, SMALL, make, narrow
 from PIL import Image, ImageDraw
 
 import fgnb
-from fgnb.data.reading import size_keeping_aspect
+from fgnb.data.photos import size_keeping_aspect
 from fgnb.engine.acceleration import Acceleration
 from fgnb.engine.prediction import Predictor
-from fgnb.papers.baseline import recipe_beside
+from fgnb.papers.baseline import baseline_recipe
 from fgnb.papers.catalogue import METHODS
 
 COLOURS = {"ruby": (220, 30, 40), "moss": (30, 170, 50), "azure": (40, 70, 230)}
@@ -45,7 +45,7 @@ def test_all_but_the_papers_recipe_see_the_whole_photo_and_so_do_their_baselines
     for name, recipe in METHODS[paper].recipes.items():
         view = recipe.test_view
         assert view.margin == 0 or name == "paper"
-        plain = recipe_beside(recipe).test_view
+        plain = baseline_recipe(recipe).test_view
         assert plain.side / plain.stored == pytest.approx(view.side / view.stored, abs=0.005)
 
 

@@ -25,15 +25,13 @@ import pandas as pd
 import seaborn as sns
 from IPython.display import HTML
 
-from .claims import Claim, judge, judge_episodes, measure, summarise
-from .study import Variant
+from .study import Claim, Variant, judge, judge_episodes, measure, summarise
 from ..engine.evaluation import rank_metrics
 from ..engine.plan import Plan
 from ..engine.runs import MEASURES, Run, saved_scores
-from ..files import write_atomically
-from ..outputs import write_report_file
+from ..few_shot import benchmark as few_shot
+from ..files import write_atomically, write_report_file
 from ..papers.baseline import Baseline
-from ..report import few_shot
 from ..report.drawing import Picture
 from ..report.markup import blocks, document, plain_text
 from ..report.tables import setup

@@ -25,11 +25,10 @@ import numpy as np
 import pandas as pd
 
 from . import near_copies
-from .photos import read_photo
-from .reading import attempt_all, photo_size
+from .photos import attempt_all, photo_size, read_photo
 from .records import Records
-from ..errors import UserError
 from ..files import digest
+from ..messages import UserError
 
 
 def fingerprint(records: Records) -> str:

@@ -7,7 +7,7 @@ __all__ = [
     "SUFFIXES",
     "DRAWING_SUFFIX",
     "Given",
-    "is_litter",
+    "is_system_file",
     "is_photo",
     "walk",
     "find_photos",
@@ -23,7 +23,7 @@ import numpy as np
 from PIL import Image
 
 from .photos import Named, Source, read_photo
-from ..errors import UserError
+from ..messages import UserError
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
@@ -34,7 +34,7 @@ _LITTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "lost+found", "#rec
 _LITTER |= {"$recycle.bin", "system volume information"}
 
 
-def is_litter(name: str) -> bool:
+def is_system_file(name: str) -> bool:
     """Whether a file or folder was left by an operating system or a tool."""
     return name.startswith((".", "~$")) or name.lower() in _LITTER or name.endswith(DRAWING_SUFFIX)
 
@@ -49,7 +49,7 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
         return
     try:
         with os.scandir(folder) as entries:
-            found = sorted((e.is_dir(), e.name) for e in entries if not is_litter(e.name))
+            found = sorted((e.is_dir(), e.name) for e in entries if not is_system_file(e.name))
     except OSError as error:
         raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from None
     for is_folder, name in found:

@@ -10,26 +10,30 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from . import cells, cub
-from .aircraft import read_aircraft
-from .cars import read_cars
-from .coco import read_coco
-from .dogs import read_dogs
-from .finding import is_litter, is_photo, walk
-from .flowers import read_flowers
-from .folders import read_folders
-from .imagenet_loc import LABELS, read_imagenet_loc
-from .pets import read_pets
+from fgnb.data.benchmarks.layouts import (
+    CUB_FOLDER,
+    LABELS,
+    read_aircraft,
+    read_cars,
+    read_cub,
+    read_dogs,
+    read_flowers,
+    read_imagenet_loc,
+    read_pets,
+)
+from .finding import is_photo, is_system_file, walk
+from .formats import cells
+from .formats.coco import read_coco
+from .formats.folders import read_folders
+from .formats.sheets import is_label_sheet, read_sheet, sheet_labels
+from .formats.voc import read_voc
 from .records import Records
-from .scenes import scenes
-from .sheets import is_label_sheet, read_sheet, sheet_labels
-from .toy import toy
-from .voc import read_voc
-from ..errors import UserError, some
+from .toy import scenes, toy
+from ..messages import UserError, list_some
 from ..settings import paths
 
 FOLDERS = {  # of each benchmark, within the data folder
-    "cub": cub.FOLDER,
+    "cub": CUB_FOLDER,
     "aircraft": "fgvc-aircraft-2013b",
     "cars": "stanford-cars",
     "dogs": "stanford-dogs",
@@ -41,7 +45,7 @@ FOLDERS = {  # of each benchmark, within the data folder
     "imagenet-loc": "ILSVRC",
 }
 _LAYOUTS = [  # a reader, and the files by which its layout is known
-    (cub.read_cub, ["image_class_labels.txt"]),
+    (read_cub, ["image_class_labels.txt"]),
     (read_aircraft, ["data/images_variant_test.txt"]),
     (read_cars, ["devkit/cars_meta.mat"]),
     (read_dogs, ["train_list.mat"]),
@@ -57,7 +61,7 @@ _LAYOUTS = [  # a reader, and the files by which its layout is known
 
 # %% ../../nbs/data/sources.ipynb #7bada996
 def _read_own(root: Path) -> Records:
-    files = (root / name for name in sorted(os.listdir(root)) if not is_litter(name))
+    files = (root / name for name in sorted(os.listdir(root)) if not is_system_file(name))
     sheets = [
         file for file in files if file.suffix.lower() in cells.SUFFIXES and is_label_sheet(file)
     ]
@@ -68,7 +72,7 @@ def _read_own(root: Path) -> Records:
         if (records := read_folders(root)).present >= labels:
             return records
     if len(sheets) > 1:
-        raise UserError(f"{root} holds several sheets. Give the path of one: {some(sheets)}.")
+        raise UserError(f"{root} holds several sheets. Give the path of one: {list_some(sheets)}.")
     return read_sheet(*sheets)
 
 
@@ -82,7 +86,9 @@ def _read_layout(root: Path) -> Records:
             if all(any(folder.glob(mark)) for mark in marks)
         }
         if len(found) > 1:
-            raise UserError(f"{root} holds several sets. Give the path of one: {some([*found])}.")
+            raise UserError(
+                f"{root} holds several sets. Give the path of one: {list_some([*found])}."
+            )
         for folder, read in found.items():
             return read(folder)
     return _read_own(root)

@@ -14,8 +14,8 @@ import pandas as pd
 
 from .copies import with_groups
 from .records import Records
-from ..errors import UserError, some
-from ..files import digest, shareable
+from ..files import anonymised_path, digest
+from ..messages import UserError, list_some
 
 TEST_SHARE = 0.2  # where the data has no split of its own
 
@@ -67,18 +67,19 @@ def _caveats(records: Records, is_ours: bool) -> Iterator[str]:
     for split in records.unlabelled:
         yield f"Its {split} split has no labels, and cannot be scored."
     if unseen := sorted(set(records.classes) - training.present):
-        yield f"No training photo shows {some(unseen)}."
+        yield f"No training photo shows {list_some(unseen)}."
     if is_ours and (unscored := sorted(training.present - scored.present)):
-        yield f"No photo of these small classes was drawn for the test split: {some(unscored, 20)}."
+        names = list_some(unscored, 20)
+        yield f"No photo of these small classes was drawn for the test split: {names}."
     if len(copies := scored.table[scored.table["is_copy"]]):
         originals = training.table.groupby("group")["path"].first()
         pairs = [
-            f"{shareable(row.path)} (of {shareable(originals[row.group])})"
+            f"{anonymised_path(row.path)} (of {anonymised_path(originals[row.group])})"
             for row in copies.itertuples()
         ]
         yield (
             f"{len(pairs):,} of its scored photos have a copy among those for training: "
-            f"{some(pairs, 20)}."
+            f"{list_some(pairs, 20)}."
         )
 
 

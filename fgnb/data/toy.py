@@ -9,12 +9,14 @@ __all__ = [
     "VERSION",
     "ABOUT",
     "SPECIES",
+    "SCENES",
     "Shape",
     "new_bird",
     "posed",
     "bounds",
     "paint",
     "toy",
+    "scenes",
 ]
 
 # %% ../../nbs/data/toy.ipynb #574d872a
@@ -30,7 +32,7 @@ import pandas as pd
 import pooch
 from PIL import Image, ImageDraw
 
-from .records import Records
+from .records import Object, Records
 from ..files import write_atomically
 
 SIDE = 256
@@ -136,3 +138,36 @@ def toy(seed: int = 0) -> Records:
         rows.append((path, species, split, bounds(bird.values()), bounds(head), others))
     table = pd.DataFrame(rows, columns=["path", "label", "split", "box", "head", "other_parts"])
     return Records("toy", root, table, None, ABOUT)
+
+
+# %% ../../nbs/data/toy.ipynb #77ffdb47
+SCENES = {"train": 640, "test": 200}
+
+
+def _apart(first: list[float], second: list[float]) -> bool:
+    return bool((np.maximum(first[:2], second[:2]) > np.minimum(first[2:], second[2:])).any())
+
+
+def _scene(rng: np.random.Generator) -> tuple[list[Shape], list[Object]]:
+    names = sorted(rng.choice(list(SPECIES), rng.integers(1, 4), replace=False).tolist())
+    birds = [new_bird(name, rng) for name in names]
+    while True:
+        placed = [list(posed(bird, rng, sizes=(0.07, 0.09)).values()) for bird in birds]
+        boxes = [bounds(shapes) for shapes in placed]
+        if all(_apart(box, other) for i, box in enumerate(boxes) for other in boxes[:i]):
+            return sum(placed, []), list(map(Object, names, boxes))
+
+
+@cache
+def scenes(seed: int = 0) -> Records:
+    """The toy scenes with their true boxes. Pictures that are not in the cache are drawn."""
+    root, rows = pooch.os_cache("fgnb") / f"toy-scenes-{VERSION}-{seed}", []
+    for index, split in enumerate(name for name, count in SCENES.items() for _ in range(count)):
+        rng, path = np.random.default_rng([seed, index, 1]), f"{split}/{index:03d}.jpg"
+        shapes, objects = _scene(rng)
+        paint(root / path, shapes, rng)
+        labels = [each.label for each in objects]
+        rows.append(
+            {"path": path, "labels": labels, "ignored": [], "split": split, "objects": objects}
+        )
+    return Records("toy-scenes", root, pd.DataFrame(rows), None, ABOUT)

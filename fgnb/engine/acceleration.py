@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = [
     "STEPS_THAT_REPAY_COMPILING",
-    "tidily",
+    "with_malloc_trim",
     "choose_device",
     "has_bfloat16",
     "Float32OnSmallMaps",
     "Acceleration",
-    "enough_memory",
+    "explain_out_of_memory",
     "describe_device",
-    "Replayed",
+    "CudaGraphStep",
 ]
 
 # %% ../../nbs/engine/acceleration.ipynb #db6068d8
@@ -30,11 +30,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..data.reading import Item, Result, prefetch
+from ..data.photos import Item, Result, prefetch
+from .distributed import World
 from .recipe import Runtime
-from .team import Team
-from ..errors import UserError
-from ..progress import say
+from ..messages import UserError, say
 
 # Compiling is taken to cost 100 s and to save 12 ms a step, as for NTS-Net's `paper` on an H100.
 STEPS_THAT_REPAY_COMPILING = 8000
@@ -48,7 +47,7 @@ _KEEPING, _RETURNING = {-1: -1, -4: 0}, {-1: 2**26, -3: 2**25, -4: 2**16}
 _GLIBC = platform.libc_ver()[0] == "glibc"
 
 
-def tidily(batches: Iterable[Item]) -> Iterator[Item]:
+def with_malloc_trim(batches: Iterable[Item]) -> Iterator[Item]:
     """The batches, with free memory given back after every 32.
 
     A small result that is kept can split the hole that a large tensor left, so that the next one
@@ -93,10 +92,16 @@ _say_once = cache(say)
 
 def choose_device(name: str) -> torch.device:
     """The device of that name. For `auto`, an NVIDIA GPU that torch can use, or else Apple's."""
-    team, apple, automatic = Team.launched(), torch.backends.mps.is_available(), name == "auto"
+    world, apple, automatic = (
+        World.from_environment(),
+        torch.backends.mps.is_available(),
+        name == "auto",
+    )
     if automatic:
-        name = "cuda" if torch.cuda.is_available() else "mps" if apple and team.size == 1 else "cpu"
-    device = torch.device(f"cuda:{team.local_rank}" if name == "cuda" and team.size > 1 else name)
+        name = (
+            "cuda" if torch.cuda.is_available() else "mps" if apple and world.size == 1 else "cpu"
+        )
+    device = torch.device(f"cuda:{world.local_rank}" if name == "cuda" and world.size > 1 else name)
     counts = {"cpu": 1, "mps": apple, "cuda": torch.cuda.device_count()}
     if (device.index or 0) >= counts[device.type]:
         raise UserError(f"There is no device '{device}' on this machine.")
@@ -143,7 +148,7 @@ class Acceleration:
     bfloat16: bool = False
     tuned: bool = False  # channels-last, a fused optimiser; on a GPU, autotuning and a graph
     compiled: bool = False
-    team: Team = Team()
+    world: World = World()
 
     @classmethod
     def choose(cls, runtime: Runtime, steps: int = 0) -> Self:
@@ -152,12 +157,12 @@ class Acceleration:
         bfloat16 = {"auto": has_bfloat16(device), "bfloat16": True, "float32": False}
         repays = device.type == "cuda" and steps >= STEPS_THAT_REPAY_COMPILING
         compiled = repays if runtime.compile == "auto" else runtime.compile
-        team, tuned = Team.launched(), device.type != "mps"
-        return cls(device, bfloat16[runtime.precision], tuned, compiled and team.size == 1, team)
+        world, tuned = World.from_environment(), device.type != "mps"
+        return cls(device, bfloat16[runtime.precision], tuned, compiled and world.size == 1, world)
 
     @property
     def graphed(self) -> bool:
-        return self.tuned and self.device.type == "cuda" and self.team.size == 1
+        return self.tuned and self.device.type == "cuda" and self.world.size == 1
 
     @property
     def layout(self) -> torch.memory_format:
@@ -206,7 +211,9 @@ class Acceleration:
         finally:
             _tune_malloc(_RETURNING if keeps else {})
 
-    def in_lanes(self, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    def map_threaded(
+        self, work: Callable[[Item], Result], items: Iterable[Item]
+    ) -> Iterator[Result]:
         """Like `map`. On a CPU, several items run side by side, each on its share of the cores."""
         threads = torch.get_num_threads()
         if self.device.type != "cpu" or not self.tuned or threads == 1:
@@ -226,13 +233,13 @@ class Acceleration:
 
     def __str__(self) -> str:
         measures = {"channels-last": self.tuned, "compiled": self.compiled}
-        measures[f"{self.team.size} processes"] = self.team.size > 1
+        measures[f"{self.world.size} processes"] = self.world.size > 1
         used = [name for name, on in measures.items() if on]
         return ", ".join(["bfloat16" if self.bfloat16 else "float32", *used])
 
 
 @contextmanager
-def enough_memory(advice: str) -> Iterator[None]:
+def explain_out_of_memory(advice: str) -> Iterator[None]:
     """Turns a device's running out of memory into a message that says what to change."""
     try:
         yield
@@ -254,7 +261,7 @@ def describe_device(device: torch.device) -> str:
 
 
 # %% ../../nbs/engine/acceleration.ipynb #58b0241e
-class Replayed:
+class CudaGraphStep:
     """Calls a function of CUDA tensors of fixed shapes, from the fourth time on as a graph."""
 
     def __init__(self, function: Callable[..., Tensor], warm_up: int = 3) -> None:

@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..data.photos import Source
-from ..data.reading import read_keeping_aspect
+from ..data.photos import Source, read_keeping_aspect
 from ..data.records import Records
 from .acceleration import Acceleration
 from .method import Detector, Method

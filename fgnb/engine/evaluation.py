@@ -13,16 +13,14 @@ from itertools import compress
 import numpy as np
 import pandas as pd
 
-from ..data.boxes import with_boxes
-from ..data.records import Records
+from ..data.records import Records, with_boxes
 from .detecting import BoxPredictor, box_metrics
 from .label_sets import TOP_THREE_FLOORS, LabelRule
 from .prediction import Predictor
-from ..errors import UserError, some
+from ..messages import UserError, list_some, say
 from ..metrics import multilabel
 from ..metrics.classification import accuracy
 from ..metrics.localisation import glimpse_rates, heads_by_slot, localisation, localisation_error
-from ..progress import say
 
 
 def _where_it_looked(
@@ -155,7 +153,8 @@ def score(
         for column in records.label_columns[1:]:
             predictions[column] = table[column]
         if description and (absent := sorted(set(predictor.classes) - records.present)):
-            say(f"No scored photo shows these, so the means leave them out: {some(absent, 100)}.")
+            names = list_some(absent, 100)
+            say(f"No scored photo shows these, so the means leave them out: {names}.")
     if records.boxed:
         metrics |= box_metrics(predictions, predictor.classes)
     elif predictor.rule:

@@ -23,7 +23,7 @@ from ..data.records import Records
 from .originals import Originals
 from .prediction import Predictor
 from .runs import Run
-from ..files import shareable
+from ..files import anonymised_path
 
 COLUMNS = ["label", "mode", "photos", "paths", "digests"]
 
@@ -40,7 +40,7 @@ def find_examples(
             places = members[label][column.argsort(descending=True, stable=True)[:3].numpy()]
             nearest, count = records.table.iloc[places], int((cosines.argmax(dim=1) == mode).sum())
             rows.append(
-                (label, mode, count, [*map(shareable, nearest["path"])], [*nearest["digest"]])
+                (label, mode, count, [*map(anonymised_path, nearest["path"])], [*nearest["digest"]])
             )
     return pd.DataFrame(rows, columns=COLUMNS)
 

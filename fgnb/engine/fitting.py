@@ -17,19 +17,17 @@ import torch
 
 from ..data.copies import IDENTITY
 from ..data.loading import PhotoStore
-from .acceleration import enough_memory
+from .acceleration import explain_out_of_memory
+from .distributed import World, broadcast_tensors
 from .evaluation import choose_rule, headline, score
 from .examples import save_examples
 from .method import Method
 from .originals import remember_photos
-from .parallel import from_leader
 from .plan import Plan, build, training_photos
 from .recipe import Recipe
 from .runs import Run, writing
-from .team import Team
 from .trainer import Step, optimiser_state, restore_optimiser, settle, train_epoch
-from ..errors import UserError
-from ..progress import progress, say
+from ..messages import UserError, progress, say
 
 STATE = "state.safetensors"
 
@@ -59,9 +57,9 @@ def _train(
 ) -> list[dict[str, float]]:
     method.start_from(labels)
     step = Step(method, plan.acceleration)
-    history = step.team.led(partial(_restore_state, run, step))
-    from_leader(step.team, method.weights, method.load_weights)
-    from_leader(step.team, partial(optimiser_state, step), partial(restore_optimiser, step))
+    history = step.world.run_on_rank0(partial(_restore_state, run, step))
+    broadcast_tensors(step.world, method.weights, method.load_weights)
+    broadcast_tensors(step.world, partial(optimiser_state, step), partial(restore_optimiser, step))
     epochs, steps, validation = plan.recipe.epochs, plan.steps_per_epoch, plan.watched
     key = f"val_{run.measure}"
     with progress(plan.title, epochs * steps, "step", len(history) * steps) as bar:
@@ -73,12 +71,12 @@ def _train(
             losses = train_epoch(step, photos, labels, epoch, bar.update)
             history.append({"epoch": epoch, "seconds": time.perf_counter() - start, **losses})
             if validation.present:
-                history[-1][key] = step.team.led(
+                history[-1][key] = step.world.run_on_rank0(
                     lambda: headline(plan.predictor(method), validation)
                 )
             latest = {name: history[-1][name] for name in ("loss", key) if name in history[-1]}
             bar.set_postfix(latest, refresh=False)
-            step.team.led(partial(_save_state, run, step, history))
+            step.world.run_on_rank0(partial(_save_state, run, step, history))
     run.record.acceleration = str(step.acceleration)  # compiling may have failed
     return history
 
@@ -139,34 +137,36 @@ def _finish(plan: Plan, run: Run, method: Method, history: list[dict[str, float]
 
 
 # %% ../../nbs/engine/fitting.ipynb #b33edc05
-def _met(plan: Plan) -> Team:
-    team, device = plan.acceleration.team, plan.runtime.device
+def _met(plan: Plan) -> World:
+    world, device = plan.acceleration.world, plan.runtime.device
     batch = min(plan.recipe.batch_size, len(plan.records.part("train")))
-    if batch < team.size:
-        raise UserError(f"A batch of {batch} photos cannot be shared among {team.size} processes.")
-    if team.local_size > 1 and device not in ("auto", "cpu", "cuda"):
+    if batch < world.size:
+        raise UserError(f"A batch of {batch} photos cannot be shared among {world.size} processes.")
+    if world.local_size > 1 and device not in ("auto", "cpu", "cuda"):
         raise UserError(f"Several processes cannot share '{device}'. Leave `device` to fgnb.")
-    team.meet(plan.acceleration.device, (plan.record.recipe, plan.record.data.fingerprint))
-    return team
+    world.init_process_group(
+        plan.acceleration.device, (plan.record.recipe, plan.record.data.fingerprint)
+    )
+    return world
 
 
 def fit(plan: Plan) -> Run:
     """Carry out a plan: afresh, from its last epoch, or not at all if it is finished."""
     say(str(plan))
-    team = _met(plan)
-    team.led(partial(remember_photos, plan.records, plan.record.data.fingerprint))
-    if run := team.led(partial(_finished, plan)):
+    world = _met(plan)
+    world.run_on_rank0(partial(remember_photos, plan.records, plan.record.data.fingerprint))
+    if run := world.run_on_rank0(partial(_finished, plan)):
         return run
     say(f"Loading {plan.record.weights}" if plan.record.weights else "Starting from random weights")
     method = build(plan)
     photos, labels = training_photos(plan)
     with ExitStack() as stack:
-        run = team.led(lambda: stack.enter_context(_claimed(plan)))
+        run = world.run_on_rank0(lambda: stack.enter_context(_claimed(plan)))
         if run.metrics:
             return run
-        with enough_memory(_less_memory(plan.recipe)):
+        with explain_out_of_memory(_less_memory(plan.recipe)):
             history = _train(plan, run, method, photos, labels)
         del photos
         if plan.acceleration.device.type == "cuda":
             gc.collect()  # a replayed step refers to itself, and holds its graph's memory
-        return team.led(partial(_finish, plan, run, method, history))
+        return world.run_on_rank0(partial(_finish, plan, run, method, history))

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .recipe import Recipe
-from ..errors import unknown
 from ..ideas.precision import Float32Linear
+from ..messages import unknown
 
 
 class Batch(NamedTuple):

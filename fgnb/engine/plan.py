@@ -16,16 +16,15 @@ import torch
 from ..data.copies import fingerprint
 from ..data.loading import PhotoStore
 from ..data.records import Records
-from .acceleration import Acceleration, describe_device, enough_memory
+from .acceleration import Acceleration, describe_device, explain_out_of_memory
 from .detecting import THRESHOLD, predictor_for
 from .label_sets import UNCHOSEN
 from .method import Batch, Method
 from .prediction import Predictor
-from .provenance import commit, versions
-from .recipe import Recipe, Runtime, shown
-from .runs import DataRecord, Run, RunRecord, existing_run
+from .recipe import Recipe, Runtime, format_value
+from .runs import DataRecord, Run, RunRecord, commit, existing_run, versions
 from .trainer import seeded
-from ..errors import UserError
+from ..messages import UserError
 
 
 @dataclass(frozen=True)
@@ -123,7 +122,10 @@ class Plan:
             *([record.data.about] if record.data.about else []),
             f"Device: {record.device} ({record.acceleration})",
             f"Recipe: {self.recipe_name}" + (", unlike `paper` in:" if differences else ""),
-            *(f"  {key} = {shown(a)} (paper: {shown(b)})" for key, (a, b) in differences.items()),
+            *(
+                f"  {key} = {format_value(a)} (paper: {format_value(b)})"
+                for key, (a, b) in differences.items()
+            ),
         ]
         return "\n".join(lines)
 
@@ -132,7 +134,7 @@ class Plan:
 def build(plan: Plan) -> Method:
     """The untrained model, tried on one blank image."""
     recipe = plan.recipe
-    smaller = enough_memory(
+    smaller = explain_out_of_memory(
         f"Set a smaller image_size than {recipe.image_size}, or a smaller model."
     )
     with smaller, seeded(plan.acceleration.device, recipe.seed):
@@ -155,6 +157,6 @@ def training_photos(plan: Plan) -> tuple[PhotoStore, torch.Tensor]:
     training, budget = plan.records.part("train"), plan.runtime.cache_gib
     if budget is None:
         budget = 8 if plan.acceleration.device.type == "cuda" else 1.5
-    budget /= plan.acceleration.team.local_size
+    budget /= plan.acceleration.world.local_size
     photos = PhotoStore(training.photos, plan.recipe.view.stored, budget, plan.recipe.keeps_aspect)
     return photos, torch.tensor(training.targets(plan.records.classes))

@@ -16,16 +16,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..data.photos import Source
-from ..data.reading import Result, prefetch, read_square, unless_failed
-from ..data.views import Heat
-from .acceleration import Acceleration, enough_memory, tidily
+from ..data.loading import Heat
+from ..data.photos import Result, Source, prefetch, raise_failures, read_square
+from .acceleration import Acceleration, explain_out_of_memory, with_malloc_trim
 from .folding import folded
 from .label_sets import LabelRule
 from .method import Explanation, Method
 from .wide_photos import merge_windows, read_windows, windows_along
-from ..errors import UserError
-from ..progress import progress
+from ..messages import UserError, progress
 
 BATCH_SIZES = {"cpu": 4, "mps": 8, "cuda": 32}
 ON_THE_CPU = "Set device=cpu, or train with a smaller image_size or a larger accumulate."
@@ -51,7 +49,7 @@ class Predictor:
     ) -> None:
         self.rule = LabelRule(method.recipe.output, threshold) if threshold else None
         method = folded(method, acceleration) if acceleration.tuned else method.eval()
-        with enough_memory(ON_THE_CPU):
+        with explain_out_of_memory(ON_THE_CPU):
             acceleration.place(method)
         self.method, self.classes, self.acceleration = method, classes, acceleration
         self.view, self.aspect_ratio = method.recipe.test_view, aspect_ratio
@@ -100,14 +98,16 @@ class Predictor:
 
         def run(numbered: tuple[int, tuple[Tensor, list[Outcome]]]) -> tuple[Result, int]:
             number, (squares, outcomes) = numbered
-            with torch.no_grad(), self.acceleration.autocast(), enough_memory(ON_THE_CPU):
+            with torch.no_grad(), self.acceleration.autocast(), explain_out_of_memory(ON_THE_CPU):
                 return work(number, self._views(squares), outcomes), len(outcomes)
 
         rest = iter(photos)
         batches = prefetch(self._read, iter(lambda: list(islice(rest, self.batch_size)), []))
         count = len(photos) if isinstance(photos, Sized) else None
         with progress(description, count) as bar, self.acceleration.keeping_memory():
-            for result, count in self.acceleration.in_lanes(run, enumerate(tidily(batches))):
+            for result, count in self.acceleration.map_threaded(
+                run, enumerate(with_malloc_trim(batches))
+            ):
                 yield result
                 bar.update(count)
 
@@ -209,5 +209,5 @@ class Predictor:
         With `explain`, also the method's `order`, `heat`, `embedding` and the like.
         """
         return pd.DataFrame(
-            unless_failed([row for _, row in self.rows(photos, description, explain)])
+            raise_failures([row for _, row in self.rows(photos, description, explain)])
         )

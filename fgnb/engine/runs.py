@@ -14,14 +14,20 @@ __all__ = [
     "saved_scores",
     "existing_run",
     "writing",
+    "commit",
+    "versions",
 ]
 
 # %% ../../nbs/engine/runs.ipynb #0fddedcc
 import json
+import platform
+import shutil
+import subprocess
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,11 +39,12 @@ from pydantic import BaseModel, field_validator
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..data.finding import is_litter
+import fgnb
+from ..data.finding import is_system_file
 from ..data.records import Records
-from ..errors import UserError
-from ..files import locked, shareable, to_csv, write_atomically
+from ..files import anonymised_path, locked, to_csv, write_atomically
 from ..ideas.backbones import is_layer_normed
+from ..messages import UserError
 
 FORMAT = 1
 MEASURES = {"top1": "top-1", "map": "mAP"}
@@ -172,7 +179,7 @@ class Run:
 
     def save_table(self, name: str, table: pd.DataFrame) -> None:
         if "path" in table:
-            table = table.assign(path=table["path"].map(shareable))
+            table = table.assign(path=table["path"].map(anonymised_path))
         text = json.dumps(table.to_dict("records"), default=lambda array: array.tolist())
         write_atomically(self.folder / f"{name}.json", text)
 
@@ -213,7 +220,7 @@ def existing_run(folder: Path, wanted: RunRecord, defaults: dict[str, Any]) -> R
     """
     advice = "Choose another folder, or delete that one."
     if not (folder / "run.json").exists():
-        if folder.is_file() or not all(is_litter(entry.name) for entry in folder.glob("*")):
+        if folder.is_file() or not all(is_system_file(entry.name) for entry in folder.glob("*")):
             raise UserError(f"{folder} is neither empty nor a run folder. Choose another folder.")
         return None
     run = Run.open(folder)
@@ -238,3 +245,22 @@ def writing(folder: Path) -> Iterator[None]:
         for leftover in folder.glob(f".{'?' * 32}.partial"):  # of a killed writer
             leftover.unlink()
         yield
+
+
+# %% ../../nbs/engine/runs.ipynb #3ec2e1bb
+def commit() -> str | None:
+    root = Path(fgnb.__file__).parents[1]
+    if (root / ".git").exists() and (root / "nbs").exists() and shutil.which("git"):
+
+        def git(*words: str) -> str:
+            return subprocess.run(["git", *words], cwd=root, capture_output=True, text=True).stdout
+
+        head = git("rev-parse", "--short=12", "HEAD").strip()
+        return head + ("-dirty" if git("status", "--porcelain", "fgnb") else "") if head else None
+    origin = json.loads(metadata.distribution("fgnb").read_text("direct_url.json") or "{}")
+    return origin.get("vcs_info", {}).get("commit_id")
+
+
+def versions() -> dict[str, str]:
+    libraries = {name: metadata.version(name) for name in ("torch", "timm", "kornia", "pillow")}
+    return {"fgnb": fgnb.__version__, "python": platform.python_version(), **libraries}

@@ -26,21 +26,18 @@ import torch
 from torch import Tensor
 
 from fgnb.data.augmentation import (
-    cut_square,
-    cut_windows,
+    crop_square,
+    crop_windows,
     jitter_colours,
-    move_objects,
     random_windows,
+    transform_boxes,
 )
-from ..data.loading import PhotoStore, shuffled_batches
-from ..data.reading import prefetch
-from ..data.views import View
-from .acceleration import Acceleration, Replayed, tidily
+from ..data.loading import PhotoStore, View, shuffled_batches
+from ..data.photos import prefetch
+from .acceleration import Acceleration, CudaGraphStep, with_malloc_trim
+from .distributed import World, broadcast_tensors, distributed_losses
 from .method import Batch, Detector, Method
-from .parallel import from_leader, team_losses
-from .team import Team
-from ..errors import UserError
-from ..progress import say
+from ..messages import UserError, say
 
 
 def make_optimiser(method: Method, acceleration: Acceleration) -> torch.optim.Optimizer:
@@ -72,25 +69,25 @@ class Step:
     """
 
     def __init__(self, method: Method, acceleration: Acceleration) -> None:
-        self.method, self.acceleration, self.team = method, acceleration, acceleration.team
+        self.method, self.acceleration, self.world = method, acceleration, acceleration.world
         acceleration.place(method)
         self.optimiser = make_optimiser(method, acceleration)
         self.rates = [float(group["lr"]) for group in self.optimiser.param_groups]
         self.names: list[str] = []
         self.average: dict[str, Tensor] = {}  # of the weights, late in the run
         self.losses: Callable[[Batch], dict[str, Tensor]] = method.losses
-        if self.team.size > 1:
-            self.losses = team_losses(method, self.team)
+        if self.world.size > 1:
+            self.losses = distributed_losses(method, self.world)
         elif acceleration.compiled:
             torch.compiler.reset()  # it compiles one function eight times at most, over all runs
             self.losses = torch.compile(method.losses, fullgraph=True, dynamic=False)
         replays = acceleration.graphed and method.fixed_shapes
-        self.replayed = Replayed(self._update) if replays else None
+        self.replayed = CudaGraphStep(self._update) if replays else None
 
     def _update(self, images: Tensor, labels: Tensor) -> Tensor:
-        whole, size, totals = len(images), self.team.size, []
+        whole, size, totals = len(images), self.world.size, []
         if size > 1:
-            whole = int(self.team.total(labels.new_tensor(whole, dtype=torch.long)))
+            whole = int(self.world.all_reduce(labels.new_tensor(whole, dtype=torch.long)))
         count = max(min(self.method.recipe.accumulate, whole // max(size, 2)), 1)
         pieces = map(Batch, images.tensor_split(count), labels.tensor_split(count))
         for number, piece in enumerate(pieces, 1):
@@ -144,12 +141,12 @@ def update_average(step: Step, count: int) -> None:
 
 
 # %% ../../nbs/engine/trainer.ipynb #af87f187
-def epoch_batches(step: Step, photos: PhotoStore, labels: Tensor, team: Team) -> Iterator[Batch]:
+def epoch_batches(step: Step, photos: PhotoStore, labels: Tensor, world: World) -> Iterator[Batch]:
     """Our share of every photo, shuffled and augmented by torch's random numbers, on the device."""
     recipe, acceleration = step.method.recipe, step.acceleration
     batches = shuffled_batches(len(labels), recipe.batch_size)
-    if team.rank:  # all shuffle alike, but each draws windows and dropout of its own
-        torch.manual_seed(torch.initial_seed() + team.rank)
+    if world.rank:  # all shuffle alike, but each draws windows and dropout of its own
+        torch.manual_seed(torch.initial_seed() + world.rank)
 
     draws = torch.rand(len(labels) * recipe.keeps_aspect, 4)  # here, and not in the threads
     view, zoom = recipe.view, recipe.zoom
@@ -157,20 +154,20 @@ def epoch_batches(step: Step, photos: PhotoStore, labels: Tensor, team: Team) ->
         view, zoom = View(view.side, view.side), 0
 
     def gather(indices: list[int]) -> list[Tensor]:
-        own = team.share(indices)
+        own = world.shard(indices)
         if not recipe.keeps_aspect:
             return [acceleration.stage(source[own]) for source in (photos, labels)]
         cut = (
-            cut_square(photos.pixels(i), labels[i], view.side, recipe.zoom, draws[i]) for i in own
+            crop_square(photos.pixels(i), labels[i], view.side, recipe.zoom, draws[i]) for i in own
         )
         return [acceleration.stage(torch.stack(each)) for each in zip(*cut, strict=True)]
 
-    for staged in tidily(prefetch(gather, batches)):
+    for staged in with_malloc_trim(prefetch(gather, batches)):
         squares, targets = map(acceleration.fetch, staged)
         windows = random_windows(squares, view, zoom, recipe.padding)
-        images = cut_windows(squares, windows, view)
+        images = crop_windows(squares, windows, view)
         if isinstance(step.method, Detector):
-            targets = move_objects(targets, windows, view)
+            targets = transform_boxes(targets, windows, view)
         images = jitter_colours(images) if recipe.colour_jitter else images
         yield Batch(images.contiguous(memory_format=acceleration.layout), targets)
 
@@ -184,8 +181,8 @@ def settle(step: Step, photos: PhotoStore, labels: Tensor, epoch: int) -> None:
         acceleration.autocast(cached=True),
         acceleration.keeping_memory(),
     ):
-        step.team.led(lambda: method.settle(epoch_batches(step, photos, labels, Team())))
-    from_leader(step.team, method.weights, method.load_weights)
+        step.world.run_on_rank0(lambda: method.settle(epoch_batches(step, photos, labels, World())))
+    broadcast_tensors(step.world, method.weights, method.load_weights)
 
 
 # %% ../../nbs/engine/trainer.ipynb #f83fec12
@@ -199,7 +196,7 @@ def train_epoch(
     autotuned = step.acceleration.autotuning()
     with seeded(device, recipe.seed, epoch), autotuned, step.acceleration.keeping_memory():
         totals = torch.zeros((), device=device)
-        batches = epoch_batches(step, photos, labels, step.team)
+        batches = epoch_batches(step, photos, labels, step.world)
         for index, batch in enumerate(batches, (epoch - 1) * steps):
             totals = totals + step(batch, recipe.lr_factor(index, recipe.epochs * steps))
             if index >= averaged_from:
@@ -207,7 +204,7 @@ def train_epoch(
             tick()
     if epoch == recipe.epochs:
         step.method.load_weights(step.method.weights() | step.average)
-    means = dict(zip(step.names, (step.team.total(totals) / steps).tolist(), strict=True))
+    means = dict(zip(step.names, (step.world.all_reduce(totals) / steps).tolist(), strict=True))
     gauges = {name: means.pop(name) for name in step.method.gauges}
     sound = torch.stack([tensor.isfinite().all() for tensor in step.method.weights().values()])
     if not (math.isfinite(sum(means.values())) and sound.all()):

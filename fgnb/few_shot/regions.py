@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchvision.ops import box_iou
 
 from ..data.episodes import Place
-from ..data.reading import unless_failed
+from ..data.photos import raise_failures
 from ..data.records import Records
 from ..engine.prediction import Outcome, Predictor
 from ..ideas.rcnn import match
@@ -86,7 +86,7 @@ def describe(predictor: Predictor, records: Records, description: str = "Describ
     objects[..., :4] *= predictor.view.side
 
     def look(number: int, images: Tensor, outcomes: list[Outcome]) -> tuple[slice, list[Tensor]]:
-        count = len(unless_failed([size for _, size in outcomes]))
+        count = len(raise_failures([size for _, size in outcomes]))
         photos = slice(number * len(images), number * len(images) + count)
         truth = images.new_zeros(len(images), objects.shape[1], 4)
         truth[:count] = objects[photos, :, :4]

@@ -17,7 +17,7 @@ from timm.models import FeatureInfo, is_model_in_modules
 from torch import Tensor, nn
 from torchvision.ops import Permute
 
-from ..errors import UserError, some, unknown
+from ..messages import UserError, list_some, unknown
 
 
 def _check_name(name: str, pretrained: bool) -> None:
@@ -29,7 +29,7 @@ def _check_name(name: str, pretrained: bool) -> None:
         if not tags:
             raise UserError(f"timm has no weights for '{architecture}'. Set pretrained=false.")
         tags.sort(key=lambda known: not known.endswith(".tv_in1k"))
-        raise UserError(f"Backbone '{name}' needs the exact tag of its weights: {some(tags)}.")
+        raise UserError(f"Backbone '{name}' needs the exact tag of its weights: {list_some(tags)}.")
 
 
 def _create(name: str, pretrained: bool, **options: Any) -> Any:

@@ -10,7 +10,7 @@ from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 from torchvision.ops import deform_conv2d
 
-from ..errors import UserError
+from ..messages import UserError
 
 OFFSET_GROUPS = 4
 

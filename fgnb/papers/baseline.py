@@ -10,7 +10,7 @@ __all__ = [
     "MODERN",
     "BEST",
     "BaselineRecipe",
-    "recipe_beside",
+    "baseline_recipe",
     "backbone_for",
     "Baseline",
 ]
@@ -54,7 +54,7 @@ class BaselineRecipe(Recipe):
     discriminant: bool = False  # the backbone is frozen, and the head has a closed form
 
 
-def recipe_beside(recipe: Recipe) -> BaselineRecipe:
+def baseline_recipe(recipe: Recipe) -> BaselineRecipe:
     """That recipe for a plain baseline, which is shown as much of a photo as the method is."""
     shared = recipe.model_dump(include=set(Recipe.model_fields))
     if recipe.view.margin and not recipe.test_view.margin:
@@ -62,7 +62,7 @@ def recipe_beside(recipe: Recipe) -> BaselineRecipe:
     return BaselineRecipe(**shared)
 
 
-BEST = recipe_beside(FAST).changed(MODERN | {"discriminant": True, "epochs": 1, "zoom": 0})
+BEST = baseline_recipe(FAST).changed(MODERN | {"discriminant": True, "epochs": 1, "zoom": 0})
 
 
 def backbone_for(
@@ -77,9 +77,9 @@ class Baseline(Method):
     name = "baseline"
     title = "Baseline"
     recipes = {
-        "paper": recipe_beside(PAPER),
-        "fast": recipe_beside(FAST),
-        "quick": recipe_beside(QUICK),
+        "paper": baseline_recipe(PAPER),
+        "fast": baseline_recipe(FAST),
+        "quick": baseline_recipe(QUICK),
         "best": BEST,
     }
     published = (Published("ResNet-50 baseline", "CUB", 84.5),)  # NTS-Net quotes it from DT-RAM

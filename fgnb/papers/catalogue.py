@@ -7,7 +7,7 @@ __all__ = ["METHODS", "find_method"]
 
 # %% ../../nbs/papers/catalogue.ipynb #0b868b0e
 from ..engine.method import Method
-from ..errors import unknown
+from ..messages import unknown
 from .baseline import Baseline
 from .nts_net import NTSNet
 from .p2p_net import P2PNet

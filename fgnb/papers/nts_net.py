@@ -28,7 +28,7 @@ from ..ideas.navigator import Navigator, Proposals
 from ..ideas.precision import Float32Linear
 from ..ideas.ranking import listwise_loss, pointwise_loss, ranking_loss, true_class_confidence
 from . import baseline
-from .cropping import AnchorRecipe
+from .shared import AnchorRecipe
 
 RANKING_LOSSES = {"pointwise": pointwise_loss, "pairwise": ranking_loss, "listwise": listwise_loss}
 REGIONS_SHOWN = 4

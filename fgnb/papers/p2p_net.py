@@ -19,7 +19,7 @@ from ..ideas.curriculum import Reading, StageHeads, classifier, curriculum_loss
 from ..ideas.navigator import Navigator, Proposals
 from ..ideas.ranking import ranking_loss, true_class_confidence
 from . import baseline
-from .cropping import AnchorRecipe
+from .shared import AnchorRecipe
 
 
 def regulariser(whole: Tensor, from_parts: Tensor, kl: bool = False) -> Tensor:

@@ -26,7 +26,7 @@ import torch.nn.functional as F
 from pydantic import Field, field_validator
 from torch import Tensor, nn
 
-from ..data.views import View
+from ..data.loading import View
 from ..engine.method import Batch, Explanation, Method, Prediction, Published
 from ..engine.recipe import Recipe
 from ..ideas.backbones import Backbone

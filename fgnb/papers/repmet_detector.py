@@ -15,7 +15,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torchvision.ops import box_area
 
-from ..data.views import View
+from ..data.loading import View
 from ..engine.method import Batch, Detector, Prediction, Published
 from ..ideas.deformable import deform
 from ..ideas.mixture import Geometry, LinearHead, MixtureHead

@@ -25,7 +25,6 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ..engine.method import Batch, Explanation, Method, Prediction, Published
-from ..errors import UserError
 from fgnb.ideas.attention_augmentation import (
     crop_regions,
     drop_feature,
@@ -39,8 +38,9 @@ from ..ideas.backbones import Backbone
 from ..ideas.bap import ClassCentres, bap
 from ..ideas.crops import crop_boxes
 from ..ideas.precision import Float32Linear
+from ..messages import UserError
 from . import baseline
-from .cropping import CropRecipe
+from .shared import CropRecipe
 
 HEAT_SIDE = 48
 

@@ -4,7 +4,9 @@
 
 # %% auto #0
 __all__ = [
+    "DEFAULT",
     "REGION_COLOURS",
+    "fonts_for",
     "Picture",
     "Section",
     "panels",
@@ -18,9 +20,12 @@ __all__ = [
     "explanation",
 ]
 
-# %% ../../nbs/report/drawing.ipynb #d30a34f8
+# %% ../../nbs/report/drawing.ipynb #af84b1dc
 import math
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from io import BytesIO
 from itertools import cycle, islice
 from textwrap import fill
@@ -30,16 +35,53 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontEntry, findfont, findSystemFonts, fontManager, get_font
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.patheffects import withStroke
 from matplotlib.text import Text
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
+from ..data.loading import Heat
 from ..data.photos import Photo
-from ..data.views import Heat
-from .fonts import fonts_for
+from ..messages import say
 
+DEFAULT = "DejaVu Sans"
+
+
+@cache
+def _fonts() -> list[FontEntry]:
+    for file in set(findSystemFonts()) - {font.fname for font in fontManager.ttflist}:
+        with suppress(RuntimeError, OSError, NotImplementedError):
+            fontManager.addfont(file)  # installed after matplotlib made its list
+    usable = (f for f in fontManager.ttflist if f.style == "normal" and "Last" not in f.name)
+    return sorted(usable, key=lambda font: ("Sans" not in font.name, font.name))
+
+
+@cache
+def _lacking() -> None:
+    say("No font here has all the letters of your names. Install one, such as Noto, to draw them.")
+
+
+@cache
+def _family_with(letter: str) -> str:
+    if letter.isspace() or get_font(findfont(DEFAULT)).get_char_index(ord(letter)):
+        return DEFAULT
+    for font in _fonts():
+        with suppress(RuntimeError, OSError):
+            if get_font(font.fname).get_char_index(ord(letter)):
+                return font.name
+    _lacking()
+    warnings.filterwarnings("ignore", f"Glyph {ord(letter)} ")
+    return DEFAULT
+
+
+def fonts_for(text: str) -> list[str]:
+    """Families that together have the letters of `text`, as far as any font here has them."""
+    return list(dict.fromkeys([DEFAULT, *map(_family_with, text)]))
+
+
+# %% ../../nbs/report/drawing.ipynb #d30a34f8
 REGION_COLOURS = {
     "red": "#ff1f1f",
     "orange": "#ff9500",

@@ -13,8 +13,8 @@ import nbformat
 from nbconvert import HTMLExporter
 
 from ..engine.runs import Run
+from ..files import write_report_file
 from ..notebooks import execute
-from ..outputs import write_report_file
 from .markup import document
 
 

@@ -30,7 +30,7 @@ import pandas as pd
 from IPython.display import HTML
 
 from ..engine.method import Published
-from ..engine.recipe import Recipe, shown
+from ..engine.recipe import Recipe, format_value
 from ..engine.runs import Run
 from ..ideas.backbones import pretraining
 from ..metrics.classification import mcnemar
@@ -257,7 +257,7 @@ def method_notes(run: Run, paper_recipe: Recipe) -> HTML:
     """The settings beside the paper's, and all else that is needed to repeat a run."""
     record, paper = run.record, paper_recipe.model_dump()
     settings = [
-        (key, shown(value), "same" if value == paper[key] else shown(paper[key]))
+        (key, format_value(value), "same" if value == paper[key] else format_value(paper[key]))
         for key, value in record.recipe.items()
     ]
     versions = ", ".join(f"{name} {version}" for name, version in record.versions.items())
