@@ -14,7 +14,7 @@ from typing import Any
 from .data.episodes import without
 from .data.records import Records
 from .data.sources import open_data
-from .engine.evaluation import score, score_together
+from .engine.evaluation import score, score_ensemble
 from .engine.fitting import fit
 from .engine.originals import mark_training_copies
 from .engine.runs import Run
@@ -92,8 +92,8 @@ def evaluate(
         raise UserError("There is no run to score.")
     models = [load(each, device, precision, views) for each in runs]
     opened = [model.run for model in models]
-    records = open_data(data, multilabel=any(each.record.threshold for each in opened))
+    records = open_data(data, multilabel=not all(each.task.exclusive for each in opened))
     records = _unseen(_known(_split_to_score(records, split), opened), opened)
     if len(models) == 1:
         return score(models[0].predictor, records)[0]
-    return score_together([model.predictor for model in models], records)
+    return score_ensemble([model.predictor for model in models], records)

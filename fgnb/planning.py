@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from .data.episodes import split_classes, without
-from .data.records import Records, has_boxes, with_boxes
+from .data.records import Records
 from .data.sources import open_data
 from .data.splits import for_training
 from .engine.acceleration import choose_device
-from .engine.method import Detector, Method
+from .engine.method import Method
 from .engine.plan import Plan
 from .engine.recipe import Recipe, runtime_from
 from .engine.runs import Run
@@ -37,15 +37,7 @@ def papers_for(data: str | Path) -> list[str]:
 
 
 def _fitting(records: Records) -> list[str]:
-    return [
-        name
-        for name, method in METHODS.items()
-        if (
-            has_boxes(records)
-            if issubclass(method, Detector)
-            else method.multilabel or not records.multilabel
-        )
-    ]
+    return [name for name, method in METHODS.items() if method.fits(records)]
 
 
 def records_for(method: type[Method], data: str | Path) -> Records:
@@ -65,8 +57,7 @@ def prepare(
     """The checked and split photos of the base and the novel classes, and the latter's names."""
     base, novel = split_classes(records.classes, recipe.novel)
     records = without(records, set(records.classes) - {*base, *novel})
-    if issubclass(method, Detector):
-        records = with_boxes(records)
+    records = method.task_for(records.multilabel).prepare(records)
     photos = begun.table("photos") if begun and (begun.folder / "photos.json").exists() else None
     return for_training(records, recipe.val_share, recipe.rule_share, photos), novel
 
@@ -129,7 +120,7 @@ def plan_replication(
         own = {key: value for key, value in settings.items() if key not in others}
         plan = plan_run(paper, data, Path(out, paper) if out else None, recipe_name, own)
         group = [plan]
-        if not issubclass(plan.method, Baseline | Detector):  # a detector's is among its controls
+        if not (plan.method is Baseline or plan.task.boxed):  # a detector's is among its controls
             folder = plan.folder.with_name(f"{paper}-baseline")
             plain = baseline_recipe(plan.recipe)
             group.append(replace(plan, method=Baseline, recipe=plain, folder=folder))

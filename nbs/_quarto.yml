@@ -53,6 +53,7 @@ website:
         contents:
           - ideas/mixture.ipynb
           - papers/repmet.ipynb
+          - papers/repmet_examples.ipynb
           - papers/repmet_figures.ipynb
           - ideas/rcnn.ipynb
           - ideas/deformable.ipynb

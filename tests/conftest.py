@@ -41,11 +41,12 @@ def narrow(paper):
     return (others | {"repmet-detector": detector}).get(paper, {})
 
 
-def make(paper, recipe="quick", classes=3, **settings):
+def make(paper, recipe="quick", classes=3, multilabel=False, **settings):
     """A small untrained method, and a batch for it."""
     torch.manual_seed(0)
     settings = TINY | narrow(paper) | {"frozen_stride": 0} | settings
     method = METHODS[paper](METHODS[paper].recipes[recipe].changed(settings), classes)
+    method.for_task(method.task_for(multilabel))
     side = method.recipe.view_side
     return method, Batch(torch.rand(4, 3, side, side), torch.tensor([0, 1, 1, classes - 1]))
 

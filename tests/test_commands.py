@@ -102,7 +102,9 @@ def test_replicate_from_a_wheel_on_a_users_folder(tmp_path, birds):
     assert built.returncode == 0, built.stderr
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         modules = {file.relative_to(ROOT).as_posix() for file in (ROOT / "fgnb").rglob("*.py")}
-        assert {*modules, "fgnb/experiments/report.ipynb"} <= set(wheel.namelist())
+        book = {name for name in modules if name.startswith("fgnb/book/")}
+        assert {*modules - book, "fgnb/experiments/report.ipynb"} <= set(wheel.namelist())
+        assert book and book.isdisjoint(wheel.namelist())
         wheel.extractall("site")
 
     installed = os.environ | {"PYTHONPATH": str(tmp_path / "site")}

@@ -20,8 +20,8 @@ from fgnb.data.records import with_boxes
 from fgnb.data.sources import open_data
 from fgnb.engine import fitting
 from fgnb.engine.acceleration import Acceleration
-from fgnb.engine.detecting import box_metrics
 from fgnb.engine.method import Batch
+from fgnb.engine.tasks import Detection
 from fgnb.engine.trainer import Step
 from fgnb.ideas.deformable import Deformable
 from fgnb.planning import plan_replication, plan_run
@@ -164,7 +164,7 @@ def test_every_bad_box_is_named_before_training(voc, birds, tmp_path):
 
 def test_voc_and_coco_give_the_same_boxes(voc, coco):
     first, second = (with_boxes(open_data(folder)) for folder in (voc, coco))
-    np.testing.assert_array_equal(first.targets(first.classes), second.targets(first.classes))
+    np.testing.assert_array_equal(*map(Detection(first.classes).targets, (first, second)))
 
 
 def test_boxes_are_in_the_pixels_of_the_upright_original(detector_run, monkeypatch, command):
@@ -230,7 +230,7 @@ def test_the_standard_map_agrees_with_pycocotools(seed):
     coco, listed = COCO(), [[{"id": i} for i in range(count)] for count in (30, 3)]
     coco.dataset = {"info": {}, "images": listed[0], "categories": listed[1], "annotations": truth}
     coco.createIndex()
-    ours = box_metrics(pd.DataFrame(photos), classes)
+    ours = Detection(classes).metrics(pd.DataFrame(photos))
     # One point within every step of recall makes COCO's mean the exact area.
     steps = math.lcm(*np.bincount([each["category_id"] for each in truth]).tolist())
     for key, recalls in {
@@ -248,7 +248,7 @@ def test_a_difficult_object_counts_for_nothing():
     objects = [("a", [0, 0, 9, 9], True), ("a", [20, 0, 29, 9], False)]
     found = [[0, 0, 9, 9, 0, 0.9], [0, 0, 9, 9, 0, 0.8], [20, 0, 29, 9, 0, 0.7]]
     photo = {"truth": ["a"], "objects": objects, "size": (40, 10), "detections": found}
-    metrics = box_metrics(pd.DataFrame([photo]), ["a"])
+    metrics = Detection(["a"]).metrics(pd.DataFrame([photo]))
     assert metrics["map"] == metrics["pooled_ap"] == 100
 
 

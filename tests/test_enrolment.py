@@ -119,17 +119,17 @@ def test_explain_shows_the_nearest_training_photos_where_they_are_at_hand(birds,
     won = model.predictor.method.representatives()[model.classes.index(row.label), row["mode"]]
     own = known["embedding"][known.index.str.startswith(f"{row.label}/")]
     assert row.examples == list(own.map(won.cpu().numpy().dot).nlargest(3).index)
-    assert len(model.explain(toy().files[-1]).axes) == 4
+    assert len(model.explain(toy().files[-1]).axes[0].child_axes) == 3
     assert run.table("examples").groupby("label")["photos"].sum().tolist() == [8, 8, 8]
     originals = [Image.open(data / path).resize((128, 128)) for path in row.examples]
     assert np.abs(np.array(row.thumbnails, float) - np.array(originals)).mean() < 2
     shutil.copy(toy().files[-1], data / row.examples[0])  # another photo has taken its name
-    assert len(fgnb.load(run).explain(toy().files[-1]).axes) == 3
+    assert len(fgnb.load(run).explain(toy().files[-1]).axes[0].child_axes) == 2
     shutil.rmtree(data)
     assert fgnb.load(run).explanations(toy().files[-1]).iloc[0].examples == row.examples
-    assert len(fgnb.load(run).explain(toy().files[-1]).axes) == 1
+    assert len(fgnb.load(run).explain(toy().files[-1]).axes[0].child_axes) == 0
     (run.folder / "examples.json").unlink()
-    assert len(fgnb.load(run).explain(toy().files[-1]).axes) == 1
+    assert len(fgnb.load(run).explain(toy().files[-1]).axes[0].child_axes) == 0
 
 
 def test_a_thumbnail_keeps_no_metadata(tmp_path):

@@ -115,7 +115,7 @@ def test_the_scored_labels_choose_nothing(voc, scene_run):
 def test_the_two_scale_ensemble_scores_the_mean_probabilities(voc, scene_run, trained, command):
     other = fgnb.train("rarl", voc, "run", **TINY | {"image_size": 64})
     mean = np.mean([np.stack(r.table("predictions")["scores"]) for r in (scene_run, other)], axis=0)
-    targets = open_data(voc).scored().targets(other.record.classes)
+    targets = other.task.targets(open_data(voc).scored())
     shown = targets.any(axis=0)
     metrics = json.loads(command("evaluate", scene_run.folder, voc, "--with", "run", "--json")[0])
     expected = average_precision_score(targets[:, shown], mean[:, shown])

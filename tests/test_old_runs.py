@@ -1,8 +1,9 @@
 """Run folders that released versions saved still open, whole.
 
-`format-1.tar.xz` holds a run of each method, an enrolled one, an unfinished one, and their toy
-photos. Each `run.json` names the commit that wrote it. After every epoch their large tensors were
-set to a short repeating pattern, so that they compress. Never make this file anew: add another.
+Each archive holds a run of each method, an enrolled one, and their toy photos. `format-1.tar.xz`
+also has an unfinished run, and `0875db6.tar.xz` the float32 answers that this release gave. After
+every epoch the runs' large tensors were set to a short repeating pattern, so that they compress.
+Never make an archive anew: add another.
 """
 
 import json
@@ -16,7 +17,6 @@ import fgnb
 from fgnb.data.benchmarks.download import _untar
 from fgnb.engine.runs import Run
 from fgnb.papers.catalogue import METHODS
-from fgnb.report.multilabel import with_uninterpolated_ap
 
 FIXTURE = ROOT / "tests" / "fixtures" / "format-1.tar.xz"
 
@@ -26,6 +26,51 @@ def old(tmp_path_factory):
     folder = tmp_path_factory.mktemp("format-1")
     _untar(FIXTURE, folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("0875db6")
+    shutil.unpack_archive(FIXTURE.with_name("0875db6.tar.xz"), folder)
+    return folder
+
+
+def assert_same(now, then):
+    if isinstance(then, dict):
+        for key in then:
+            assert_same(now[key], then[key])
+    elif isinstance(then, list):
+        for pair in zip(now, then, strict=True):
+            assert_same(*pair)
+    else:  # regions are rounded to a tenth of a pixel
+        is_rounded = isinstance(then, float) and round(then, 1) == then
+        assert now == pytest.approx(then, abs=0.11 if is_rounded else 1e-4, nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    "name", [*METHODS, "rarl-paper", "baseline-several-labels", "baseline-best", "enrolled"]
+)
+def test_a_released_run_gives_the_answers_of_its_release(released, name, monkeypatch):
+    monkeypatch.chdir(released)
+    then = json.loads((released / "answers.json").read_text())[name]
+    model = fgnb.load(released / "runs" / name, "cpu", "float32")
+    files = [row["path"] for row in then["explanations"]]
+    explanations = model.explanations(files)
+    if "heat" in explanations:
+        explanations["heat"] = [
+            (each.values[::12, ::12], each.box) for each in explanations["heat"]
+        ]
+    assert set(explanations) - {"thumbnails"} == set(then["explanations"][0])
+    assert_same(explanations.to_dict("records"), then["explanations"])
+    assert_same(model.predict(files, top_k=2).to_dict("records"), then["predict"])
+    if record := model.run.metrics and model.run.record:
+        again = fgnb.train(
+            record.paper, record.data.name, model.run.folder, record.recipe_name, **record.recipe
+        )
+        assert again.record == record
+        now = fgnb.evaluate(again, record.data.name, "cpu", "float32")
+        changed = ("map", "ap/") if again.has_11_point_map else ()  # see the test of that below
+        assert_same(now, {k: v for k, v in then["evaluate"].items() if not k.startswith(changed)})
 
 
 @pytest.mark.parametrize("paper", METHODS)
@@ -76,13 +121,13 @@ def test_an_11_point_map_keeps_its_value_and_says_what_it_is(old):
     saved = json.loads((run.folder / "run.json").read_text())["metrics"]
     assert run.metrics == saved and run.headline == f"11-point mAP {saved['map']:.1f}"
     for metrics in (
-        with_uninterpolated_ap(run).metrics,
+        run.with_uninterpolated_ap().metrics,
         fgnb.evaluate(run, old / run.record.data.name, "cpu", "float32"),
     ):
         assert metrics["map"] == pytest.approx(saved["map_uninterpolated"])
         assert metrics["map_11_point"] == pytest.approx(saved["map"])
     run.record.metrics |= {"map": 12.0}  # as if the two kinds differed
-    assert with_uninterpolated_ap(run).headline == f"mAP {saved['map_uninterpolated']:.1f}"
+    assert run.with_uninterpolated_ap().headline == f"mAP {saved['map_uninterpolated']:.1f}"
     assert Run.open(old / "runs" / "repmet-detector").headline.startswith("mAP")
 
 

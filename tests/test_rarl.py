@@ -14,6 +14,7 @@ from fgnb.data.loading import PhotoStore
 from fgnb.data.toy import scenes
 from fgnb.engine.acceleration import Acceleration
 from fgnb.engine.method import Batch
+from fgnb.engine.tasks import MultiLabel
 from fgnb.engine.trainer import Step
 from fgnb.ideas.glimpses import pool_regions
 from fgnb.metrics.localisation import glimpse_rates
@@ -80,7 +81,7 @@ def test_an_ignored_class_is_as_if_it_did_not_exist():
 
 
 def test_a_photo_of_nothing_counts_in_no_loss():
-    method, batch = make("rarl", loss="squares")
+    method, batch = make("rarl", multilabel=True, loss="squares")
     method.eval()
     kept = [0, 1, 3]
     whole, part = (method.losses(Batch(batch.images[i], SETS[i])) for i in ([0, 1, 2, 3], kept))
@@ -91,7 +92,7 @@ def test_a_photo_of_nothing_counts_in_no_loss():
 
 @pytest.mark.parametrize("coupled", [False, True])
 def test_each_term_teaches_its_own_layers(coupled):
-    method, batch = make("rarl", coupled=coupled, frozen_stride=0)
+    method, batch = make("rarl", multilabel=True, coupled=coupled, frozen_stride=0)
     terms = method.losses(Batch(batch.images, SETS))
     layers = {"reader": method.agent.reader, "policy": method.agent.policy, "critic": method.critic}
     layers |= {"backbone": method.backbone, "classifier": method.heads}
@@ -143,7 +144,7 @@ def test_ten_views_from_the_map_are_ten_crops_where_cells_do_not_overlap(mirror)
 
 @pytest.mark.parametrize("settings", ABLATIONS, ids=str)
 def test_each_ablation_trains_compiles_and_gives_one_answer(settings, voc):
-    method, batch = make("rarl", **settings)
+    method, batch = make("rarl", multilabel=True, **settings)
     torch.compiler.reset()
     terms = torch.compile(method.losses, fullgraph=True, backend="eager")(Batch(batch.images, SETS))
     assert all(map(math.isfinite, (term.detach() for term in terms.values())))
@@ -172,13 +173,21 @@ def test_learned_glimpses_find_the_birds_of_each_toy_scene():
     settings = {"backbone": "resnet18.tv_in1k", "pretrained": True, "image_size": 256, "dropout": 0}
     settings |= {"steps": 1, "num_regions": 1, "region_side": 0.25, "bins": 3, "width": 64}
     settings |= {"episodes": 16, "coupled": True, "policy_weight": 30}
-    method, _ = make("rarl", classes=8, lr=1e-3, head_lr_factor=2, reader_lr_factor=1, **settings)
+    method, _ = make(
+        "rarl",
+        multilabel=True,
+        classes=8,
+        lr=1e-3,
+        head_lr_factor=2,
+        reader_lr_factor=1,
+        **settings,
+    )
     training, test, backbone = scenes().part("train"), scenes().part("test"), method.backbone.eval()
     with torch.no_grad():
         images = PhotoStore(training.files + test.files, 256, 1)[list(range(840))]
         maps = torch.cat([backbone(backbone.normalise(batch / 255)) for batch in images.split(8)])
     backbone.normalise = backbone.forward = lambda given: given
-    labels = torch.tensor(training.targets(training.classes))
+    labels = torch.tensor(MultiLabel(training.classes).targets(training))
     step = Step(method.train(), Acceleration(CPU, tuned=True))
     for index, batch in enumerate(torch.randint(640, (1000, 16))):
         turned = maps[batch].rot90(index, (2, 3)).flip([3] * (index // 4 % 2))

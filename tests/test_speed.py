@@ -14,8 +14,8 @@ import fgnb
 from fgnb import UserError
 from fgnb.data.toy import toy
 from fgnb.engine.acceleration import Acceleration, choose_device
-from fgnb.engine.detecting import predictor_for
 from fgnb.engine.method import Detector
+from fgnb.engine.prediction import Predictor
 from fgnb.engine.recipe import Runtime
 from fgnb.engine.trainer import Step
 from fgnb.papers.catalogue import METHODS
@@ -42,9 +42,9 @@ def test_tuned_prediction_gives_the_plain_scores(paper, two_threads):
         Acceleration(CPU, tuned=True),
         Acceleration(CPU, bfloat16=True, tuned=True),
     ]:
-        predictor = predictor_for(method, list("abc"), acceleration, None)
+        predictor = Predictor(method, list("abc"), acceleration, None)
         rows = [row for _, row in predictor.rows(files, "", False, top_k=1)]
-        scores.append([row["ranking"][0][1] for row in rows])
+        scores.append([row["top_answers"][0][1] for row in rows])
     plain, tuned, rounded = scores
     np.testing.assert_allclose(tuned, plain, atol=1e-4)
     np.testing.assert_allclose(rounded, plain, atol=0.03)
@@ -61,7 +61,7 @@ def test_lanes_keep_the_order_and_each_photos_answer(trained, birds, two_threads
 
 def test_memory_does_not_grow_with_the_photos_whose_embeddings_are_kept(two_threads):
     method, _ = make("repmet", backbone="resnet18", image_size=32, embedding_width=8192)
-    predictor = predictor_for(method, list("abc"), Acceleration(CPU, True, True), None)
+    predictor = Predictor(method, list("abc"), Acceleration(CPU, True, True), None)
     photos, kept, used = [np.zeros((8, 8, 3), np.uint8)] * 1200, [], []
     for _, row in predictor.rows(photos, "", explain=True):
         kept.append(row)
@@ -88,7 +88,7 @@ def test_no_method_needs_float64_which_apples_gpu_lacks(paper):
 
     method, batch = make(paper)
     if isinstance(method, Detector):
-        batch = batch._replace(labels=method.blank_labels.expand(4, -1, -1))
+        batch = batch._replace(labels=method.task.example_targets().expand(4, -1, -1))
     step = Step(method, Acceleration(CPU))
     with Watch():
         assert step(batch).isfinite().all() and method.eval().explain(batch.images)

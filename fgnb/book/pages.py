@@ -18,9 +18,9 @@ from PIL import Image
 import fgnb
 from . import results
 from .results import markdown
+from ..engine.presets import MODERN
 from ..engine.recipe import format_value
 from ..files import write_atomically
-from ..papers.baseline import MODERN
 from ..papers.catalogue import METHODS
 
 Definition = ast.FunctionDef | ast.ClassDef

@@ -15,35 +15,34 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor, nn
 
-from .method import Detector, Method
+from .method import Method
 from ..messages import UserError
 
 
 class ExportedModel(nn.Module):
     """From `(B, S, S, 3)` bytes to probabilities, and any regions as fractions of the photo."""
 
-    def __init__(self, method: Method, multilabel: bool) -> None:
+    def __init__(self, method: Method) -> None:
         super().__init__()
         self.method, self.view = method, method.recipe.test_view
-        self.sigmoid = multilabel and method.recipe.output == "sigmoid"
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         logits, regions = self.method(self.view.centre(images.permute(0, 3, 1, 2)))
-        scores = logits.sigmoid() if self.sigmoid else logits.softmax(dim=1)
+        scores = self.method.task.probabilities(logits)
         return (scores,) if regions is None else (scores, self.view.to_fractions(regions))
 
 
 # %% ../../nbs/engine/export.ipynb #3d9797fe
-def _traced(shipped: ExportedModel) -> "torch.onnx.ONNXProgram":
-    blank = torch.zeros(2, shipped.view.stored, shipped.view.stored, 3, dtype=torch.uint8)
+def _traced(model: ExportedModel) -> "torch.onnx.ONNXProgram":
+    blank = torch.zeros(2, model.view.stored, model.view.stored, 3, dtype=torch.uint8)
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            outputs = ["scores", "regions"][: len(shipped(blank))]
+            outputs = ["scores", "regions"][: len(model(blank))]
             program = torch.onnx.export(
-                shipped,
+                model,
                 (blank,),
                 input_names=["images"],
                 output_names=outputs,
@@ -52,22 +51,22 @@ def _traced(shipped: ExportedModel) -> "torch.onnx.ONNXProgram":
             )
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise UserError(f"Cannot export '{shipped.method.recipe.backbone}': {reason}") from None
+        raise UserError(f"Cannot export '{model.method.recipe.backbone}': {reason}") from None
     finally:
         logger.setLevel(level)
     assert program
     return program
 
 
-def to_onnx(method: Method, multilabel: bool, about: Mapping[str, object]) -> bytes:
+def to_onnx(method: Method, about: Mapping[str, object]) -> bytes:
     """An ONNX file of a method on the CPU, with each of `about` as JSON in its metadata."""
-    if isinstance(method, Detector):
+    if method.task.boxed:
         raise UserError("A detector cannot be exported, only the classifiers and the baseline.")
     if not find_spec("onnxscript"):
         raise UserError("Export needs the `onnx` extra: pip install onnxscript onnxruntime")
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
-    program = _traced(ExportedModel(method, multilabel).eval())
+    program = _traced(ExportedModel(method).eval())
     if isinstance(program.model.graph.inputs[0].shape[0], int):  # type: ignore
         raise UserError(f"Cannot export '{method.recipe.backbone}' with a free batch size.")
     ClearMetadataAndDocStringPass()(program.model)

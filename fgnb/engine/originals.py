@@ -58,7 +58,7 @@ class Originals:
 # %% ../../nbs/engine/originals.ipynb #86297cfc
 def _used_photos(run: Run, originals: Originals) -> pd.DataFrame:
     photos, record = originals.photos, run.record
-    chose = record.recipe["val_share"] or record.threshold is not None
+    chose = record.recipe["val_share"] or not run.task.exclusive
     splits = {"train", "support", *["tune", "val"] * bool(chose)} - {record.data.scored_on}
     used = photos[photos["split"].isin(splits)].reindex(columns=["path", *IDENTITY])
     lacking = used["digest"][used["pixels"].isna()]

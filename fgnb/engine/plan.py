@@ -17,12 +17,11 @@ from ..data.copies import fingerprint
 from ..data.loading import PhotoStore
 from ..data.records import Records
 from .acceleration import Acceleration, describe_device, explain_out_of_memory
-from .detecting import THRESHOLD, predictor_for
-from .label_sets import UNCHOSEN
 from .method import Batch, Method
 from .prediction import Predictor
 from .recipe import Recipe, Runtime, format_value
 from .runs import DataRecord, Run, RunRecord, commit, existing_run, versions
+from .tasks import Task
 from .trainer import seeded
 from ..messages import UserError
 
@@ -47,27 +46,15 @@ class Plan:
     def steps_per_epoch(self) -> int:
         return math.ceil(len(self.records.part("train")) / self.recipe.batch_size)
 
-    @property
-    def watched(self) -> Records:
-        """What is scored after each epoch: validation photos, or a single-label set's `val`."""
-        records = self.records
-        return (
-            records.validation()
-            if records.multilabel
-            else records.validation() or records.part("val")
-        )
-
-    @property
-    def threshold(self) -> float | None:
-        """For naming labels or boxes, until validation photos choose another."""
-        if not self.records.multilabel:
-            return None
-        return THRESHOLD if self.records.boxed else UNCHOSEN[self.recipe.output]
+    @cached_property
+    def task(self) -> Task:
+        task = self.method.task_for(self.records.multilabel)
+        return task(self.records.classes, output=self.recipe.output)
 
     @property
     def aspect_ratio(self) -> float | None:
         """For a classifier of whole photos: the training photos' median, and at least 4:3."""
-        if not self.recipe.whole_photo or self.records.boxed:
+        if not self.recipe.whole_photo or self.task.boxed:
             return None
         return max(float(self.records.part("train").table["aspect_ratio"].median()), 4 / 3)
 
@@ -86,7 +73,7 @@ class Plan:
             fingerprint=fingerprint(records),
             splits=records.table["split"].value_counts().to_dict(),
             scored_on=records.scored().table["split"].iloc[0],
-            boxed=records.boxed,
+            boxed=self.task.boxed,
             held_out=list(records.held_out),
         )
         return RunRecord(
@@ -101,7 +88,7 @@ class Plan:
             versions=versions(),
             device=describe_device(self.acceleration.device),
             acceleration=str(self.acceleration),
-            threshold=self.threshold,
+            threshold=self.task.threshold,
             aspect_ratio=self.aspect_ratio,
         )
 
@@ -109,9 +96,7 @@ class Plan:
         return existing_run(self.folder, self.record, type(self.recipe)().model_dump())
 
     def predictor(self, method: Method) -> Predictor:
-        return predictor_for(
-            method, self.records.classes, self.acceleration, self.threshold, self.aspect_ratio
-        )
+        return Predictor(method, self.task.classes, self.acceleration, None, self.aspect_ratio)
 
     def __str__(self) -> str:
         record, paper = self.record, self.method.recipe_for("paper", self.records.benchmark)
@@ -138,8 +123,10 @@ def build(plan: Plan) -> Method:
         f"Set a smaller image_size than {recipe.image_size}, or a smaller model."
     )
     with smaller, seeded(plan.acceleration.device, recipe.seed):
-        method = plan.method(recipe, len(plan.records.classes))
-    blank = Batch(torch.zeros(1, 3, recipe.view_side, recipe.view_side), method.blank_labels)
+        method = plan.method(recipe, len(plan.task.classes)).for_task(type(plan.task))
+    blank = Batch(
+        torch.zeros(1, 3, recipe.view_side, recipe.view_side), plan.task.example_targets()
+    )
     try:
         with torch.no_grad(), seeded(plan.acceleration.device, recipe.seed):
             method.eval().explain(torch.zeros(1, 3, *[recipe.test_view.side] * 2))
@@ -159,4 +146,4 @@ def training_photos(plan: Plan) -> tuple[PhotoStore, torch.Tensor]:
         budget = 8 if plan.acceleration.device.type == "cuda" else 1.5
     budget /= plan.acceleration.world.local_size
     photos = PhotoStore(training.photos, plan.recipe.view.stored, budget, plan.recipe.keeps_aspect)
-    return photos, torch.tensor(training.targets(plan.records.classes))
+    return photos, torch.tensor(plan.task.targets(training))

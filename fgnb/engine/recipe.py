@@ -8,7 +8,7 @@ __all__ = ["Settings", "format_value", "Runtime", "Recipe", "runtime_from"]
 # %% ../../nbs/engine/recipe.ipynb #3810e9f2
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -50,6 +50,8 @@ class Runtime(Settings):
 
 # %% ../../nbs/engine/recipe.ipynb #73c3633a
 class Recipe(Settings):
+    at_prediction: ClassVar[tuple[str, ...]] = ()  # settings that may change after training
+
     backbone: str = "resnet50.tv_in1k"
     pretrained: bool = True
     frozen_stride: int = Field(0, ge=0)  # the backbone's stages of up to this stride do not learn
@@ -89,6 +91,12 @@ class Recipe(Settings):
                 f"needs a batch_size of {2 * self.accumulate} or more"
             )
         return self
+
+    def for_prediction(self, settings: Mapping[str, Any], title: str) -> Self:
+        """A trained model's recipe with other values, if they do not concern its weights."""
+        if refused := [key for key in settings if key not in self.at_prediction]:
+            raise UserError(f"{title} takes no `{refused[0]}` at prediction.")
+        return self.changed(settings)
 
     @property
     def view_side(self) -> int:

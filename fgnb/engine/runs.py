@@ -5,13 +5,11 @@
 # %% auto #0
 __all__ = [
     "FORMAT",
-    "MEASURES",
     "DataRecord",
     "Enrolment",
     "RunRecord",
     "reading",
     "Run",
-    "saved_scores",
     "existing_run",
     "writing",
     "commit",
@@ -24,14 +22,13 @@ import platform
 import shutil
 import subprocess
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 import safetensors.torch
 import torch
@@ -41,13 +38,12 @@ from torch import Tensor
 
 import fgnb
 from ..data.finding import is_system_file
-from ..data.records import Records
+from .tasks import Detection, MultiLabel, SingleLabel, Task
 from ..files import anonymised_path, locked, to_csv, write_atomically
 from ..ideas.backbones import is_layer_normed
 from ..messages import UserError
 
 FORMAT = 1
-MEASURES = {"top1": "top-1", "map": "mAP"}
 
 
 class DataRecord(BaseModel):
@@ -152,18 +148,33 @@ class Run:
             return history
 
     @property
+    def task(self) -> Task:
+        record = self.record
+        if record.threshold is None:  # how format 1 stores the task
+            return SingleLabel(record.classes)
+        return (Detection if record.data.boxed else MultiLabel)(record.classes, record.threshold)
+
+    @property
     def measure(self) -> str:
         """The key of the run's main metric."""
-        return "top1" if self.record.threshold is None else "map"
+        return self.task.measure
 
     @property
     def has_11_point_map(self) -> bool:
         """Whether `map` and `ap/CLASS` are 11-point APs, as in runs that lack `map_11_point`."""
         return "map" in self.metrics and "map_11_point" not in self.metrics
 
+    def with_uninterpolated_ap(self) -> "Run":
+        """A run with 11-point APs, scored again from its predictions. Nothing is written."""
+        if not self.has_11_point_map:
+            return self
+        found = self.task.metrics(self.table("predictions"))
+        areas = {key: value for key, value in found.items() if key.startswith(("map", "ap/"))}
+        return Run(self.folder, self.record.model_copy(update={"metrics": self.metrics | areas}))
+
     @property
     def headline(self) -> str:
-        name = "11-point " * self.has_11_point_map + MEASURES[self.measure]
+        name = "11-point " * self.has_11_point_map + self.task.measure_name
         return f"{name} {self.metrics[self.measure]:.1f}"
 
     def __repr__(self) -> str:
@@ -201,15 +212,6 @@ class Run:
             if "crc32" in notes and notes["crc32"] != _checksum(tensors):
                 raise ValueError("its checksum is wrong")
             yield tensors, notes
-
-
-# %% ../../nbs/engine/runs.ipynb #03d0703d
-def saved_scores(runs: Sequence[Run]) -> tuple[np.ndarray, np.ndarray]:
-    """The mean `(N, C)` scores of multi-label runs on the same photos, and the targets."""
-    tables = [run.table("predictions") for run in runs]
-    truth = Records("", runs[0].folder, tables[0].assign(labels=tables[0]["truth"]))
-    scores = np.mean([np.stack(table["scores"]) for table in tables], axis=0)
-    return scores, truth.targets(runs[0].record.classes)
 
 
 # %% ../../nbs/engine/runs.ipynb #e6ab2f1f

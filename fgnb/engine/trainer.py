@@ -30,18 +30,17 @@ from fgnb.data.augmentation import (
     crop_windows,
     jitter_colours,
     random_windows,
-    transform_boxes,
 )
 from ..data.loading import PhotoStore, View, shuffled_batches
 from ..data.photos import prefetch
 from .acceleration import Acceleration, CudaGraphStep, with_malloc_trim
 from .distributed import World, broadcast_tensors, distributed_losses
-from .method import Batch, Detector, Method
+from .method import Batch, Method
 from ..messages import UserError, say
 
 
 def make_optimiser(method: Method, acceleration: Acceleration) -> torch.optim.Optimizer:
-    """The recipe's optimiser, at the rates that the method asks for."""
+    """The recipe's optimiser, at the learning rates that the method asks for."""
     recipe, modules = method.recipe, method.lr_factors().items()
     factors = {parameter: factor for module, factor in modules for parameter in module.parameters()}
     kinds: dict[tuple[float, float], list[Tensor]] = {}
@@ -65,7 +64,7 @@ def make_optimiser(method: Method, acceleration: Acceleration) -> torch.optim.Op
 class Step:
     """Trains `method` on one batch at each call, and gives its loss terms in `names`' order.
 
-    In a team each process gives its share of the batch, and gets its share of the terms.
+    Each rank of a distributed run gives its shard of the batch, and gets its part of the terms.
     """
 
     def __init__(self, method: Method, acceleration: Acceleration) -> None:
@@ -142,7 +141,7 @@ def update_average(step: Step, count: int) -> None:
 
 # %% ../../nbs/engine/trainer.ipynb #af87f187
 def epoch_batches(step: Step, photos: PhotoStore, labels: Tensor, world: World) -> Iterator[Batch]:
-    """Our share of every photo, shuffled and augmented by torch's random numbers, on the device."""
+    """This rank's shard of each shuffled and augmented batch, on the device."""
     recipe, acceleration = step.method.recipe, step.acceleration
     batches = shuffled_batches(len(labels), recipe.batch_size)
     if world.rank:  # all shuffle alike, but each draws windows and dropout of its own
@@ -166,14 +165,13 @@ def epoch_batches(step: Step, photos: PhotoStore, labels: Tensor, world: World) 
         squares, targets = map(acceleration.fetch, staged)
         windows = random_windows(squares, view, zoom, recipe.padding)
         images = crop_windows(squares, windows, view)
-        if isinstance(step.method, Detector):
-            targets = transform_boxes(targets, windows, view)
+        targets = step.method.task.transform_targets(targets, windows, view)
         images = jitter_colours(images) if recipe.colour_jitter else images
         yield Batch(images.contiguous(memory_format=acceleration.layout), targets)
 
 
 def settle(step: Step, photos: PhotoStore, labels: Tensor, epoch: int) -> None:
-    """Let the method look over the training photos, after so many epochs, without a gradient."""
+    """Let the method update its statistics from the training photos, with no gradient."""
     method, acceleration = step.method.eval(), step.acceleration
     with (
         seeded(acceleration.device, method.recipe.seed, epoch, 1),

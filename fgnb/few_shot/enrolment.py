@@ -30,7 +30,6 @@ from ..data.copies import IDENTITY, all_readable, fingerprint
 from ..data.episodes import Place, places_by_class
 from ..data.records import Records, with_boxes
 from ..data.sources import open_data
-from ..engine.examples import COLUMNS, find_examples, read_examples
 from ..engine.method import Detector
 from ..engine.originals import remember_photos
 from ..engine.prediction import Predictor
@@ -39,6 +38,7 @@ from .regions import Regions, describe
 from ..files import anonymised_path, digest
 from ..ideas.mixture import LinearHead, MixtureHead, centres
 from ..messages import UserError, list_some, say
+from ..papers.repmet_examples import COLUMNS, find_examples, read_examples
 from ..settings import paths
 
 MOST_MODES = 16

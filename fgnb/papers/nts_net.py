@@ -22,13 +22,13 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from ..engine.method import Batch, Method, Prediction, Published
+from ..engine import presets
+from ..engine.method import Batch, Prediction, Published
 from ..ideas.crops import crop_boxes
 from ..ideas.navigator import Navigator, Proposals
 from ..ideas.precision import Float32Linear
 from ..ideas.ranking import listwise_loss, pointwise_loss, ranking_loss, true_class_confidence
-from . import baseline
-from .shared import AnchorRecipe
+from .shared import AnchorRecipe, PartMethod, backbone_for
 
 RANKING_LOSSES = {"pointwise": pointwise_loss, "pairwise": ranking_loss, "listwise": listwise_loss}
 REGIONS_SHOWN = 4
@@ -54,15 +54,13 @@ class NTSRecipe(AnchorRecipe):
 # %% ../../nbs/papers/nts_net.ipynb #d1895ca2
 PAPER = NTSRecipe()
 _OURS = {"crop_statistics": "own", "vote": "all", "anchor_scale": 2.8, "anchor_levels": 1}
-FAST = PAPER.changed(
-    baseline.FAST.model_dump() | _OURS | {"num_proposals": 4, "crop_share": 9 / 14}
-)
+FAST = PAPER.changed(presets.FAST.model_dump() | _OURS | {"num_proposals": 4, "crop_share": 9 / 14})
 QUICK = PAPER.changed(
-    baseline.QUICK.model_dump()
+    presets.QUICK.model_dump()
     | _OURS
     | {"num_proposals": 3, "num_parts": 3, "crop_share": 5 / 7, "detail": 2}
 )
-BEST = FAST.changed(baseline.MODERN | {"detail": 2, "num_proposals": 3, "num_parts": 3})
+BEST = FAST.changed(presets.MODERN | {"detail": 2, "num_proposals": 3, "num_parts": 3})
 
 
 # %% ../../nbs/papers/nts_net.ipynb #37d82686
@@ -73,7 +71,7 @@ class Look(NamedTuple):
     concat_logits: Tensor  # (B, C)
 
 
-class NTSNet(Method):
+class NTSNet(PartMethod):
     name = "nts-net"
     title = "NTS-Net"
     citation = (
@@ -93,7 +91,7 @@ class NTSNet(Method):
 
     def __init__(self, recipe: NTSRecipe, num_classes: int) -> None:
         super().__init__(recipe, num_classes)
-        self.backbone = baseline.backbone_for(recipe)
+        self.backbone = backbone_for(recipe)
         self.crop_backbone = recipe.twin(self.backbone)
         channels = self.backbone.channels
         self.navigator = Navigator(

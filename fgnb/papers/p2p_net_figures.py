@@ -8,6 +8,7 @@ __all__ = ["aligned_parts", "class_maps", "grad_cams", "image_vectors", "tsne", 
 # %% ../../nbs/papers/p2p_net_figures.ipynb #f00f4bea
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,17 +23,18 @@ from ..engine.prediction import Predictor
 from ..ideas.attention_augmentation import enlarge
 from ..ideas.backbones import Backbone
 from ..ideas.grad_cam import grad_cam
-from .p2p_net import P2PNet
-from ..report.drawing import REGION_COLOURS, Section, draw_boxes, draw_view, panels
+from ..report.drawing import REGION_COLOURS, draw_boxes, draw_view, panels
 from ..report.figures import sample, tsne_coordinates
+from ..report.markup import Section
+from ..report.page import Report
 
 
-def aligned_parts(predictions: pd.DataFrame, root: Path) -> Figure:
+def aligned_parts(predictions: pd.DataFrame) -> Figure:
     """A column for each row of `predictions`: the photo, and under it the part in each slot."""
     count = len(predictions["regions"].iloc[0])
     figure, axes = panels(1 + count, len(predictions))
     for column, row in zip(axes.T, predictions.itertuples(), strict=True):
-        photo = read_photo(root / row.path, at_least=300)
+        photo = read_photo(row.path, at_least=300)
         boxes = [row.regions[i] for i in getattr(row, "order", range(count))]
         draw_boxes(column[0], photo, boxes)
         slots = zip(column[1:], boxes, REGION_COLOURS, strict=False)
@@ -55,12 +57,14 @@ def class_maps(predictor: Predictor, images: Tensor, labels: Sequence[str]) -> T
     with hook, predictor.acceleration.autocast():
         logits = predictor.method(images).logits
     last = maps[len(backbone.stage_channels) - 1]
-    return grad_cam(last, logits[range(len(labels)), list(map(predictor.classes.index, labels))])
+    return grad_cam(
+        last, logits[range(len(labels)), list(map(predictor.task.classes.index, labels))]
+    )
 
 
-def grad_cams(predictors: Mapping[str, Predictor], rows: pd.DataFrame, root: Path) -> Figure:
+def grad_cams(predictors: Mapping[str, Predictor], rows: pd.DataFrame) -> Figure:
     """A column for each of `rows`: the view, and under it each model's map."""
-    files = [root / path for path in rows["path"]]
+    files = rows["path"].tolist()
     figure, axes = panels(1 + len(predictors), len(files))
     for line, (title, predictor) in zip(axes[1:], predictors.items(), strict=True):
         images = predictor.images(files)
@@ -75,12 +79,9 @@ def grad_cams(predictors: Mapping[str, Predictor], rows: pd.DataFrame, root: Pat
 # %% ../../nbs/papers/p2p_net_figures.ipynb #09e2b0be
 def image_vectors(predictor: Predictor, files: Sequence[Path]) -> np.ndarray:
     """The vectors of P2P-Net's image branch, all stages side by side."""
-    assert isinstance(method := predictor.method, P2PNet)
-
-    def read(number: int, images: Tensor, outcomes: list) -> Tensor:
-        return method.read(images).vectors.flatten(1)[: len(outcomes)]
-
-    return torch.cat([*predictor.each_batch(read, files, "")]).float().cpu().numpy()
+    method: Any = predictor.method
+    found = predictor.outputs(lambda images, _: {"vectors": method.read(images).vectors}, files, "")
+    return torch.stack([outputs["vectors"].flatten() for _, outputs in found]).float().numpy()
 
 
 def tsne(vectors: Mapping[str, np.ndarray], labels: Sequence[str]) -> Figure:
@@ -98,32 +99,36 @@ def tsne(vectors: Mapping[str, np.ndarray], labels: Sequence[str]) -> Figure:
 
 
 # %% ../../nbs/papers/p2p_net_figures.ipynb #f80da646
-def sections(
-    predictors: Mapping[str, Predictor], predictions: pd.DataFrame, root: Path
-) -> Iterator[Section]:
-    """`predictors` are by title: the paper's, the baseline's, and then any control's."""
-    ours, baseline, *controls = predictors.items()
-    shuffled = sample(predictions)
-    if any(predictions["regions"]):
+def sections(report: Report) -> Iterator[Section]:
+    ours, baseline, *controls = report.predictors.items()
+    shuffled, metrics = sample(report.predictions), report.run.metrics
+    if rates := [f"{rate:.1f}%" for key, rate in metrics.items() if key.startswith("slot")]:
+        yield Section(
+            "Do the slots stand for parts?",
+            f"After alignment, the slots hold the head in {', '.join(rates)} of photos. If slots "
+            "stand for parts, one of these is near the rate for any of the regions, and the others "
+            "are low.",
+        )
+    if any(shuffled["regions"]):
         classes = shuffled["truth"].unique()[:2]
         chosen = pd.concat([shuffled[shuffled["truth"] == name].head(3) for name in classes])
         yield Section(
             "Parts across poses",
             "Photos of two classes, and under each its parts in their slots. Where alignment "
             "works, a row shows the same part in every pose.",
-            aligned_parts(chosen, root),
+            aligned_parts(chosen),
         )
     yield Section(
         "Grad-CAM",
         "What speaks for the true class in the backbone's last map. Each map is scaled to its own "
         "peak. The paper expects less background to light up for P2P-Net.",
-        grad_cams(dict([baseline, ours]), shuffled.head(6), root),
+        grad_cams(dict([baseline, ours]), shuffled.head(6)),
     )
     ten = (
         shuffled[shuffled["truth"].isin(shuffled["truth"].unique()[:10])].groupby("truth").head(15)
     )
     if len(ten) >= 4:
-        files = [root / path for path in ten["path"]]
+        files = ten["path"].tolist()
         vectors = {title: image_vectors(model, files) for title, model in [*controls, ours]}
         yield Section(
             "With and without the regulariser",

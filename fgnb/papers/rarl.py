@@ -13,13 +13,17 @@ __all__ = [
     "rewards",
     "RARLRecipe",
     "backbone_and_reader",
+    "RARLExplanation",
     "RARL",
 ]
 
 # %% ../../nbs/papers/rarl.ipynb #cce50e78
 import math
-from typing import Literal
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
+import numpy as np
+import pandas as pd
 import timm
 import torch
 import torch.nn.functional as F
@@ -27,14 +31,23 @@ from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from ..data.loading import View
-from ..engine.method import Batch, Explanation, Method, Prediction, Published
+from ..engine import presets
+from ..engine.method import Batch, Method, Prediction, Published, ToPhoto
 from ..engine.recipe import Recipe
+from ..engine.tasks import Outputs, Row
 from ..ideas.backbones import Backbone
 from ..ideas.glimpses import cut_views, region_sizes, regions_around, to_fractions
 from ..ideas.precision import Float32Linear
 from ..ideas.recurrent_attention import Agent, Episode, Reader
 from ..ideas.reinforce import leave_one_out, log_density, reinforce_loss
-from . import baseline
+from ..metrics.localisation import glimpse_rates
+from .shared import backbone_for, in_fractions
+from ..report.markup import Section
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from fgnb.report.page import Report
 
 
 def _without_ignored(logits: Tensor, targets: Tensor) -> Tensor:
@@ -60,6 +73,8 @@ def rewards(logits: Tensor, targets: Tensor) -> Tensor:
 
 # %% ../../nbs/papers/rarl.ipynb #61c25df8
 class RARLRecipe(Recipe):
+    at_prediction = ("views",)
+
     steps: int = Field(5, ge=1, le=32)  # T
     num_regions: Literal[1, 3, 9] = (
         9  # k: the middle square, three squares, or three shapes of each
@@ -122,20 +137,20 @@ FAST = PAPER.changed(
     _OURS | {"epochs": 6, "lr": 3e-5, "head_lr_factor": 30, "dropout": 0.3, "views": 10}
 )
 QUICK = PAPER.changed(
-    baseline.QUICK.model_dump()
+    presets.QUICK.model_dump()
     | _OURS
     | {"backbone": "resnet34.tv_in1k", "frozen_stride": 16, "image_size": 320, "view_share": 1}
     | {"zoom": 0.1, "epochs": 3, "lr": 5e-5, "head_lr_factor": 40, "reader_lr_factor": 8}
     | {"sigma": 0.3, "dropout": 0.2, "bins": 1, "width": 512, "mirror": "photo"}
 )
-BEST = QUICK.changed(baseline.MODERN | {"image_size": 336, "reader_lr_factor": 13})
+BEST = QUICK.changed(presets.MODERN | {"image_size": 336, "reader_lr_factor": 13})
 
 
 # %% ../../nbs/papers/rarl.ipynb #aad51771
 def backbone_and_reader(recipe: RARLRecipe) -> tuple[Backbone, Reader]:
     is_vgg = recipe.backbone.startswith("vgg")
     stage = -2 if is_vgg else -1
-    backbone = baseline.backbone_for(recipe, (stage,))
+    backbone = backbone_for(recipe, (stage,))
     shape = recipe.bins, recipe.width
     reader = Reader(backbone.channels, *shape, recipe.lstm, recipe.gate_bias, recipe.standardise)
     if is_vgg and recipe.pretrained and shape == (7, 4096):
@@ -157,6 +172,12 @@ VOC_AP = {
 _HEADLINE = "RARL, VGG16, two scales, ten views"
 
 
+class RARLExplanation(NamedTuple):
+    logits: Tensor
+    regions: Tensor  # (B, C, 4): the region that gave each class its score
+    glimpses: Tensor  # (B, T, 2): the points that it looked at, in order
+
+
 class RARL(Method):
     name = "rarl"
     title = "RARL"
@@ -170,7 +191,8 @@ class RARL(Method):
         Published(_HEADLINE, "COCO 2014", 66.2, "top3_class_f1"),
         *(Published(_HEADLINE, "VOC 2007", ap, f"ap/{name}") for name, ap in VOC_AP.items()),
     )
-    finds = "classes"
+    per_class_regions = True
+    timed = {"tuned": {"views": 1}, "ten_views": {"views": 10}}
     controls = {"random locations": {"locations": "random"}}
     multilabel = "prefers"
     gauges = ("reward", "location_spread")
@@ -225,11 +247,8 @@ class RARL(Method):
         path = self.random_paths(batch.images, episodes)
         episode = self.agent(self.backbone(self.backbone.normalise(batch.images)), episodes, path)
         logits, _ = self.fuse(episode)
-        targets = labels = batch.labels.repeat_interleave(episodes, dim=0)
-        if labels.ndim == 1:  # one label is a set of one
-            targets = (
-                labels[:, None] == torch.arange(self.num_classes, device=labels.device)
-            ).long()
+        labels = batch.labels.repeat_interleave(episodes, dim=0)
+        targets = self.task.label_sets(labels, self.num_classes)  # one label is a set of one
         labelled, reward = (targets == 1).any(dim=1).float(), rewards(logits, targets)
         weights = labelled / labelled.mean().clamp(min=1e-6)
         if self.recipe.loss == "squares":
@@ -242,7 +261,7 @@ class RARL(Method):
         spread = aims.std(dim=0, correction=0).mean()  # between photos, without the noise
         return terms | {"reward": (weights * reward).mean(), "location_spread": spread}
 
-    def explain(self, images: Tensor) -> Explanation:
+    def explain(self, images: Tensor) -> RARLExplanation:
         recipe, count, normalised = self.recipe, images.shape[0], self.backbone.normalise(images)
         features = self.backbone(normalised)
         if recipe.views == 10:
@@ -267,7 +286,61 @@ class RARL(Method):
         side = recipe.view.side
         margin = (recipe.test_view.side - side) // 2
         glimpses = margin + side * to_fractions(locations)
-        return Explanation(mean, margin + side * won, glimpses=glimpses)
+        return RARLExplanation(mean, margin + side * won, glimpses)
 
     def forward(self, images: Tensor) -> Prediction:
         return Prediction(*self.explain(images)[:2])
+
+    def describe(self, outputs: Outputs, to_photo: ToPhoto, classes: list[str]) -> Row:
+        return {name: to_photo(points).tolist() for name, points in outputs.items()}
+
+    def metrics(self, predictions: pd.DataFrame, photos: pd.DataFrame) -> dict[str, float]:
+        if "objects" in photos:
+            boxes = [[each.box for each in objects] for objects in photos["objects"]]
+        elif "box" in photos:
+            boxes = photos["box"].tolist()
+        else:
+            return {}
+        pairs = zip(boxes, predictions["size"], strict=True)
+        objects = [np.reshape(own, (-1, 4)) / np.tile(size, 2) for own, size in pairs]
+        points = np.asarray(in_fractions(predictions, "glimpses", predictions["size"]))
+        view = self.recipe.test_view._replace(side=self.recipe.view_side)  # the central one of ten
+        return glimpse_rates(points, objects, view.to_fractions(view.box).numpy())
+
+    @classmethod
+    def draw(cls, axis: "Axes", row: Row) -> None:
+        from fgnb.report.drawing import draw_path  # matplotlib is slow to import
+
+        draw_path(axis, row["glimpses"])
+
+    @classmethod
+    def report_sections(cls, report: "Report") -> Iterator[Section]:
+        columns = {
+            report.run.measure: f"{report.run.task.measure_name}, %",
+            "glimpse_on_object": "On an object, %",
+            "random_glimpse_on_object": "Chance: anywhere in the view",
+            "other_photo_glimpse_on_object": "Chance: another photo's glimpses",
+        }
+        rows = [
+            {"Model": title}
+            | {
+                name: f"{run.metrics[key]:.1f}"
+                for key, name in columns.items()
+                if key in run.metrics
+            }
+            for title, run in report.runs.items()
+            if "glimpse_on_object" in run.metrics
+        ]
+        yield Section(
+            "Do the glimpses land on objects?",
+            pd.DataFrame(rows) if rows else "Not measured: that needs data with true boxes.",
+            "Above, the white points are the glimpses, in their order. A glimpse is on an object "
+            "if its centre lies in any true box. Boxes are never used in training. A policy that "
+            "has learnt only where objects usually are beats the first kind of chance. To beat the "
+            "second, it must find them in the photo at hand.",
+            "Below, the policy loss has a gradient that matters but a value that does not. Reward "
+            "is the share of a photo's labels among its best scores: as it nears 1, the policy has "
+            "nothing left to learn from. Location spread is the standard deviation, between "
+            "photos, of where a glimpse is aimed. Near 0, the policy looks at the same place in "
+            "every photo; random locations have about 0.56.",
+        )

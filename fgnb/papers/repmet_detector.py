@@ -8,21 +8,27 @@ __all__ = ["PAPER", "FAST", "QUICK", "BEST", "DetectorRecipe", "RepMetDetector"]
 # %% ../../nbs/papers/repmet_detector.ipynb #c6181843
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+import pandas as pd
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torchvision.ops import box_area
 
 from ..data.loading import View
+from ..engine import presets
 from ..engine.method import Batch, Detector, Prediction, Published
 from ..ideas.deformable import deform
 from ..ideas.mixture import Geometry, LinearHead, MixtureHead
 from ..ideas.rcnn import Proposer, Pyramid, RegionReader, hardest, match
 from ..ideas.suppression import detections, take_boxes
-from . import baseline
 from .repmet import MixtureRecipe, RepMet, recluster
+from .shared import backbone_for
+from ..report.markup import Section
+
+if TYPE_CHECKING:
+    from fgnb.report.page import Report
 
 
 class DetectorRecipe(MixtureRecipe):
@@ -73,7 +79,7 @@ PAPER = DetectorRecipe(
     squared=True,
     embedding_lr_factor=1,
 )
-_OURS = baseline.FAST.model_dump() | {"rule_share": 0, "label_smoothing": 0, "batch_size": 8}
+_OURS = presets.FAST.model_dump() | {"rule_share": 0, "label_smoothing": 0, "batch_size": 8}
 _OURS |= {"detector_lr_factor": 4, "embedding_lr_factor": 4, "frozen_norm": False, "shortcut": 0.5}
 _OURS |= {"num_modes": 3, "embedding_width": 512, "examples_per_mode": 10, "novel_variance": 1.5}
 _OURS |= {"centred": True}
@@ -89,7 +95,7 @@ QUICK = PAPER.changed(
     | {"deformable": False, "bins": 3}
 )
 BEST = FAST.changed(
-    baseline.MODERN
+    presets.MODERN
     | {"image_size": 448, "epochs": 8, "deformable": False, "zero_heads": False}
     | {"detector_lr_factor": 13, "embedding_lr_factor": 13}
 )
@@ -117,7 +123,7 @@ class RepMetDetector(Detector):
     def __init__(self, recipe: DetectorRecipe, num_classes: int) -> None:
         super().__init__(recipe, num_classes)
         stages = tuple(range(-recipe.levels, 0))
-        self.backbone = baseline.backbone_for(recipe, stages, recipe.frozen_norm)
+        self.backbone = backbone_for(recipe, stages, recipe.frozen_norm)
         if recipe.deformable:
             deform(self.backbone.net)
         strides = self.backbone.strides
@@ -209,3 +215,17 @@ class RepMetDetector(Detector):
         if self.mixture:
             factors |= recipe.head_rates(self.mixture)
         return super().lr_factors() | factors
+
+    @classmethod
+    def report_sections(cls, report: "Report") -> Iterator[Section]:
+        recipe = report.run.record.recipe
+        heads = [(title, run.record.recipe["head"]) for title, run in report.runs.items()]
+        yield Section(
+            "Reading this report",
+            pd.DataFrame(heads, columns=["Model", "Head"]),
+            "Boxes are scored after soft-NMS. We could confirm no published figure for ordinary "
+            "detection. For classes that training never saw, run fgnb few-shot.",
+            *["This run has no deformable convolutions."] * (not recipe["deformable"]),
+            "Below, objectness and proposal belong to the first stage. The other terms are means "
+            "over the hardest regions, so they need not fall as the model improves.",
+        )

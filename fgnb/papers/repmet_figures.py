@@ -7,19 +7,18 @@ __all__ = ["modes_in_use", "modes", "embedding_map", "sections"]
 
 # %% ../../nbs/papers/repmet_figures.ipynb #9bb5bf5c
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from ..data.photos import Photo
-from ..engine.examples import read_examples, thumbnails
 from ..engine.originals import Originals
-from ..engine.prediction import Predictor
-from ..engine.runs import Run
-from ..report.drawing import Picture, Section, draw_boxes, panels
+from .repmet_examples import read_examples, thumbnails
+from ..report.drawing import Picture, draw_boxes, panels
 from ..report.figures import sample, tsne_coordinates
+from ..report.markup import Section
+from ..report.page import Report
 
 
 def modes_in_use(examples: pd.DataFrame) -> pd.Series:
@@ -62,25 +61,23 @@ def embedding_map(
     return figure
 
 
-def sections(
-    run: Run, predictors: Mapping[str, Predictor], predictions: pd.DataFrame, root: Path
-) -> Iterator[Section]:
-    """`predictors` are by title, the paper's first."""
-    predictor, shuffled = next(iter(predictors.values())), sample(predictions)
+def sections(report: Report) -> Iterator[Section]:
+    predictor, shuffled = report.predictors[report.title], sample(report.predictions)
     names = shuffled["truth"].unique()[:10].tolist()
-    if len(examples := read_examples(run)):
+    if len(examples := read_examples(report.run)):
         yield Section(
             "The modes of a class",
             "Classes drawn at random, with the training photos nearest to each mode, and how many "
             f"it won. On average a class has {modes_in_use(examples).mean():.1f} modes that "
             "win a tenth or more of its photos. Modes with the same photos lie close.",
-            modes(examples[examples["label"].isin(names[:4])], Originals(run, root)),
+            modes(examples[examples["label"].isin(names[:4])], report.originals),
         )
     chosen = shuffled[shuffled["truth"].isin(names)].head(200)
-    rows = predictor([root / path for path in chosen["path"]], "", explain=True)
-    trained = predictor.method.representatives()
-    assert trained is not None
-    own = {name: trained[predictor.classes.index(name)].cpu().numpy() for name in sorted(names)}
+    rows = predictor(chosen["path"].tolist(), "", explain=True)
+    trained = predictor.method.representatives()  # type: ignore
+    own = {
+        name: trained[predictor.task.classes.index(name)].cpu().numpy() for name in sorted(names)
+    }
     yield Section(
         "Embeddings and representatives",
         "A t-SNE of scored photos, as dots, and of their classes' representatives, as stars. It "

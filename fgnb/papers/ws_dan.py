@@ -12,19 +12,26 @@ __all__ = [
     "WSDANRecipe",
     "backbone_and_attention",
     "Glance",
+    "WSDANExplanation",
+    "Heat",
     "WSDAN",
 ]
 
 # %% ../../nbs/papers/ws_dan.ipynb #a3fe294b
 import math
 from collections import OrderedDict
-from typing import Literal, NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
+import numpy as np
+import pandas as pd
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from ..engine.method import Batch, Explanation, Method, Prediction, Published
+from ..engine import presets
+from ..engine.method import Batch, Method, Prediction, Published, ToPhoto
+from ..engine.tasks import Outputs, Row
 from fgnb.ideas.attention_augmentation import (
     crop_regions,
     drop_feature,
@@ -39,8 +46,14 @@ from ..ideas.bap import ClassCentres, bap
 from ..ideas.crops import crop_boxes
 from ..ideas.precision import Float32Linear
 from ..messages import UserError
-from . import baseline
-from .shared import CropRecipe
+from ..metrics.localisation import localisation_error
+from .shared import CropRecipe, backbone_for, in_fractions
+from ..report.markup import Section
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from fgnb.report.page import Report
 
 HEAT_SIDE = 48
 
@@ -72,17 +85,17 @@ PAPER = WSDANRecipe(
 )
 _OURS = {"crop_statistics": "own", "feature_scale": 20, "object_threshold": 0.4}
 _OURS |= {"drop_threshold": 0.65}
-FAST = PAPER.changed(baseline.FAST.model_dump() | _OURS | {"feature_scale": 10})
+FAST = PAPER.changed(presets.FAST.model_dump() | _OURS | {"feature_scale": 10})
 QUICK = PAPER.changed(
-    baseline.QUICK.model_dump() | _OURS | {"backbone": "resnet34.tv_in1k", "detail": 2}
+    presets.QUICK.model_dump() | _OURS | {"backbone": "resnet34.tv_in1k", "detail": 2}
 )
-BEST = FAST.changed(baseline.MODERN | {"detail": 2})
+BEST = FAST.changed(presets.MODERN | {"detail": 2})
 
 
 # %% ../../nbs/papers/ws_dan.ipynb #66336a7f
 def backbone_and_attention(recipe: WSDANRecipe) -> tuple[Backbone, nn.Module]:
     """The backbone, and a layer whose first `num_maps` channels, after a ReLU, are the maps."""
-    backbone, count = baseline.backbone_for(recipe), recipe.num_maps
+    backbone, count = backbone_for(recipe), recipe.num_maps
     if recipe.attention == "channels":
         if count > backbone.channels:
             raise UserError(f"'{recipe.backbone}' has {backbone.channels} channels: too few maps.")
@@ -90,7 +103,7 @@ def backbone_and_attention(recipe: WSDANRecipe) -> tuple[Backbone, nn.Module]:
     borrows = recipe.attention == "auto" and recipe.backbone.partition(".")[0] == "inception_v3"
     whole = backbone
     if borrows:
-        backbone = baseline.backbone_for(recipe, (-2,))
+        backbone = backbone_for(recipe, (-2,))
     convolution = nn.Conv2d(backbone.channels, count, 1, bias=False)
     layer = nn.Sequential(OrderedDict(conv=convolution, bn=nn.BatchNorm2d(count, eps=1e-3)))
     if borrows:
@@ -104,6 +117,20 @@ class Glance(NamedTuple):
     logits: Tensor
     vectors: Tensor
     attention_maps: Tensor
+
+
+class WSDANExplanation(NamedTuple):
+    logits: Tensor
+    regions: Tensor  # (B, 1, 4): the object's box
+    heat: Tensor  # (B, h, w): the object map, over the whole view
+    first_logits: Tensor | None = None  # before refinement
+
+
+class Heat(NamedTuple):
+    """An object map, and the `xyxy` box of the photo that it covers."""
+
+    values: np.ndarray
+    box: list[float]
 
 
 class WSDAN(Method):
@@ -125,7 +152,7 @@ class WSDAN(Method):
         Published("WS-DAN, Inception-v3", "Cars", 94.5),
         Published("WS-DAN, Inception-v3", "Dogs", 92.2),
     )
-    finds = "object"
+    large_outputs = ("heat",)
     recipe: WSDANRecipe
 
     def __init__(self, recipe: WSDANRecipe, num_classes: int) -> None:
@@ -182,7 +209,7 @@ class WSDAN(Method):
             terms["smoothness"] = recipe.smoothness_weight * total_variation(first.attention_maps)
         return terms | {"centre": recipe.centre_weight * self.centres(first.vectors, batch.labels)}
 
-    def explain(self, images: Tensor) -> Explanation:
+    def explain(self, images: Tensor) -> WSDANExplanation:
         recipe, normalised = self.recipe, self.backbone.normalise(images)
         first = self.glance(recipe.overview(normalised))
         object_map = first.attention_maps.float().mean(dim=1)
@@ -190,10 +217,42 @@ class WSDAN(Method):
         boxes = enclose(found, margin=0.05)
         logits, heat = first.logits, enlarge(object_map, HEAT_SIDE)
         if not recipe.refine:
-            return Explanation(logits, boxes[:, None], heat=heat)
+            return WSDANExplanation(logits, boxes[:, None], heat)
         both = torch.stack([logits, self.look_closer(normalised, boxes).logits])
         mean = both.log_softmax(dim=2).logsumexp(dim=0) - math.log(2)  # the log of p
-        return Explanation(mean, boxes[:, None], heat=heat, first_logits=logits)
+        return WSDANExplanation(mean, boxes[:, None], heat, logits)
 
     def forward(self, images: Tensor) -> Prediction:
         return Prediction(*self.explain(images)[:2])
+
+    def describe(self, outputs: Outputs, to_photo: ToPhoto, classes: list[str]) -> Row:
+        row: Row = {}
+        if "first_logits" in outputs:
+            row["first_label"] = classes[outputs["first_logits"].argmax()]
+        if "heat" in outputs:
+            row["heat"] = Heat(
+                outputs["heat"].numpy(), to_photo(self.recipe.test_view.box).tolist()
+            )
+        return row
+
+    def metrics(self, predictions: pd.DataFrame, photos: pd.DataFrame) -> dict[str, float]:
+        metrics, sizes, view = {}, predictions["size"], self.recipe.test_view
+        if "first_label" in predictions:
+            metrics["top1_one_pass"] = 100 * (predictions["first_label"] == photos["label"]).mean()
+        if (objects := in_fractions(photos, "box", sizes)) is not None:
+            boxes = np.asarray(in_fractions(predictions, "regions", sizes))[:, 0]
+            metrics |= localisation_error(boxes, view.to_fractions(view.box).numpy(), objects)
+        return metrics
+
+    @classmethod
+    def draw(cls, axis: "Axes", row: Row) -> None:
+        from fgnb.report.drawing import draw_heat  # matplotlib is slow to import
+
+        if "heat" in row:
+            draw_heat(axis, *row["heat"])
+
+    @classmethod
+    def report_sections(cls, report: "Report") -> Iterator[Section]:
+        from fgnb.papers.ws_dan_figures import sections
+
+        return sections(report)

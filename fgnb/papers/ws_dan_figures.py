@@ -6,21 +6,22 @@
 __all__ = ["single_maps", "augmentations", "closer_looks", "sections"]
 
 # %% ../../nbs/papers/ws_dan_figures.ipynb #59a51822
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator
+from typing import Any
 
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ..engine.prediction import Predictor
 from ..engine.trainer import seeded
 from ..ideas.attention_augmentation import crop_regions, drop_masks, enlarge
 from ..ideas.crops import crop_boxes
-from .ws_dan import WSDAN
-from ..report.drawing import Section, draw_view, panels
+from ..report.drawing import draw_view, panels
 from ..report.figures import sample
+from ..report.markup import Section
+from ..report.page import Report
+from ..report.tables import comparison
 
 
 def single_maps(images: Tensor, attention_maps: Tensor, count: int = 6) -> Figure:
@@ -65,18 +66,34 @@ def closer_looks(images: Tensor, heat: Tensor, boxes: Tensor) -> Figure:
 
 
 # %% ../../nbs/papers/ws_dan_figures.ipynb #d8d23ad5
-def sections(
-    predictors: Mapping[str, Predictor], predictions: pd.DataFrame, root: Path
-) -> Iterator[Section]:
-    """`predictors` are by title, the paper's first."""
-    predictor = next(iter(predictors.values()))
-    method = predictor.method
-    assert isinstance(method, WSDAN)
-    images = predictor.images([root / path for path in sample(predictions)["path"][:6]])
+def sections(report: Report) -> Iterator[Section]:
+    predictions, metrics = report.predictions, report.run.metrics
+    if "first_label" in predictions:
+        first_pass = predictions.assign(label=predictions["first_label"])
+        difference = report.run.task.compare(predictions, first_pass)
+        yield Section(
+            "Does refinement help?",
+            f"{report.title}, without refinement, has a top-1 of {metrics['top1_one_pass']:.1f}%.",
+            comparison(report.title, "its own first pass", difference),
+        )
+    names = {
+        "localisation_error": "The model's box",
+        "whole_view_localisation_error": "Chance: the whole view",
+        "other_photo_localisation_error": "Chance: another photo's box",
+    }
+    if rows := [(name, f"{metrics[key]:.1f}") for key, name in names.items() if key in metrics]:
+        yield Section(
+            "Does it find the object?",
+            pd.DataFrame(rows, columns=["Box", "Localisation error, %"]),
+            "A box is an error if its intersection over union with the true box is under one half. "
+            "The true boxes are used for this table alone, never in training.",
+        )
+    predictor = report.predictors[report.title]
+    method: Any = predictor.method
+    images = predictor.images(sample(predictions)["path"][:6].tolist())
     with torch.no_grad(), predictor.acceleration.autocast():
         overview = method.recipe.overview(method.backbone.normalise(images))
         attention_maps, answer = method.glance(overview).attention_maps, method.explain(images)
-    assert answer.heat is not None and answer.regions is not None
     yield Section(
         "Single attention maps",
         "The maps that are brightest on these photos, each scaled to its own peak. A map that "

@@ -8,16 +8,14 @@ __all__ = [
     "REGION_COLOURS",
     "fonts_for",
     "Picture",
-    "Section",
     "panels",
     "draw_boxes",
     "draw_heat",
     "draw_view",
     "draw_path",
-    "draw_labels",
-    "draw_detections",
     "draw_answer",
     "explanation",
+    "legend_height",
 ]
 
 # %% ../../nbs/report/drawing.ipynb #af84b1dc
@@ -25,11 +23,11 @@ import math
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, singledispatch
 from io import BytesIO
 from itertools import cycle, islice
 from textwrap import fill
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -42,8 +40,9 @@ from matplotlib.text import Text
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
-from ..data.loading import Heat
 from ..data.photos import Photo
+from ..engine.method import Method
+from ..engine.tasks import Detection, MultiLabel, Row, SingleLabel, Task
 from ..messages import say
 
 DEFAULT = "DejaVu Sans"
@@ -107,14 +106,6 @@ class Picture(Figure):
         return file.getvalue()
 
 
-class Section(NamedTuple):
-    """A figure in a report, with what a reader needs to know of it."""
-
-    title: str
-    text: str
-    figure: Figure
-
-
 def panels(rows: int, columns: int, side: float = 1.7) -> tuple[Figure, np.ndarray]:
     """A figure and its `(rows, columns)` blank axes, each `side` inches wide."""
     figure = Picture(figsize=(side * columns, (side + 0.2) * rows), layout="constrained")
@@ -125,26 +116,29 @@ def panels(rows: int, columns: int, side: float = 1.7) -> tuple[Figure, np.ndarr
 
 
 # %% ../../nbs/report/drawing.ipynb #aff17f21
+def _outline(axis: Axes, box: Sequence[float], colour: str, width: float = 2) -> Patch:
+    x0, y0, x1, y1 = box
+    return axis.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, color=colour, lw=width))
+
+
 def draw_boxes(axis: Axes, photo: Photo, boxes: Sequence[Sequence[float]], title: str = "") -> None:
     """Show a photo with the first six of its `xyxy` boxes."""
     width, height = photo.size
     axis.imshow(photo.image, extent=(0, width, height, 0))
-    outline = withStroke(linewidth=3, foreground="black", alpha=0.5)
-    coloured = list(zip(boxes, REGION_COLOURS.values(), strict=False))
-    for (x0, y0, x1, y1), colour in reversed(coloured):  # the best on top
-        box = Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, color=colour, linewidth=2)
-        axis.add_patch(box).set_path_effects([outline])
+    axis.set_autoscale_on(False)
+    shadow = withStroke(linewidth=3, foreground="black", alpha=0.5)
+    for box, colour in reversed(list(zip(boxes, REGION_COLOURS.values(), strict=False))):
+        _outline(axis, box, colour).set_path_effects([shadow])  # the best on top
     axis.set_axis_off()
     lines = "\n".join(fill(line, 38) for line in title.splitlines())
     axis.set_title(lines, fontsize=9, parse_math=False)  # a `$` in a name is no formula
 
 
-def draw_heat(axis: Axes, heat: Heat) -> None:
+def draw_heat(axis: Axes, values: np.ndarray, box: Sequence[float]) -> None:
     """Lay a non-negative map over the photo in `axis`: dark at zero, bright at its peak."""
-    x0, y0, x1, y1 = heat.box
-    axis.set_autoscale_on(False)
+    x0, y0, x1, y1 = box
     style: dict[str, Any] = {"cmap": "inferno", "alpha": 0.55, "interpolation": "bilinear"}
-    axis.imshow(heat.values, extent=(x0, x1, y1, y0), vmin=0, vmax=heat.values.max() or 1, **style)
+    axis.imshow(values, extent=(x0, x1, y1, y0), vmin=0, vmax=values.max() or 1, **style)
 
 
 def draw_view(
@@ -154,13 +148,12 @@ def draw_view(
     side = image.shape[-1]
     draw_boxes(axis, Photo(to_pil_image(image.cpu().clamp(0, 1)), (side, side)), boxes, title)
     if heat is not None:
-        draw_heat(axis, Heat(heat.cpu().numpy(), [0, 0, side, side]))
+        draw_heat(axis, heat.cpu().numpy(), [0, 0, side, side])
 
 
 # %% ../../nbs/report/drawing.ipynb #13155a55
 def draw_path(axis: Axes, points: Sequence[Sequence[float]]) -> None:
     """Number the points in their order. Points that nearly meet share one tag."""
-    axis.set_autoscale_on(False)
     outline = [withStroke(linewidth=2, foreground="black")]
     axis.plot(*np.transpose(points), "o-", color="white", markersize=3, path_effects=outline)
     near, tags = 0.06 * abs(axis.get_xlim()[1]), dict[int, list[str]]()
@@ -168,21 +161,30 @@ def draw_path(axis: Axes, points: Sequence[Sequence[float]]) -> None:
         first = next((i for i in tags if math.dist(points[i], point) < near), step)
         tags.setdefault(first, []).append(str(step + 1))
     for first, steps in tags.items():
-        style: dict[str, Any] = {
-            "color": "white",
-            "fontsize": 8,
-            "bbox": {"fc": "#000a", "lw": 0, "pad": 1},
-        }
         x, y = points[first]
-        axis.annotate(",".join(steps), (x, y), (5, 5), textcoords="offset points", **style)
+        tag = axis.annotate(",".join(steps), (x, y), (5, 5), textcoords="offset points")
+        tag.set(color="white", fontsize=8, bbox={"fc": "#000a", "lw": 0, "pad": 1})
 
 
-def draw_labels(axis: Axes, names: Sequence[str], boxes: Sequence[Sequence[float]]) -> None:
-    """List the names under a photo, and outline the box of each if there are any."""
+@singledispatch
+def draw_answer(task: Task, axis: Axes, photo: Photo, row: Row, note: str = "") -> None:
+    """Show a photo with the labels and the regions of its row."""
+    raise NotImplementedError
+
+
+@draw_answer.register
+def _label(task: SingleLabel, axis: Axes, photo: Photo, row: Row, note: str = "") -> None:
+    draw_boxes(axis, photo, row["regions"], f"{row['label']} ({row['confidence']:.0%})\n{note}")
+
+
+@draw_answer.register
+def _labels(task: MultiLabel, axis: Axes, photo: Photo, row: Row, note: str = "") -> None:
+    names = [f"{label} ({confidence:.0%})" for label, confidence, _ in task.answers(row)]
+    draw_boxes(axis, photo, [], note if names else f"no label\n{note}")
+    boxes = row["regions"]
     colours = [*islice(cycle(REGION_COLOURS.values()), len(boxes)), *["none"] * len(names)]
-    for rank, (x0, y0, x1, y1) in enumerate(boxes):
-        style: dict[str, Any] = {"color": colours[rank], "linewidth": max(3.5 - rank, 1)}
-        axis.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, **style))
+    for rank, box in enumerate(boxes):
+        _outline(axis, box, colours[rank], max(3.5 - rank, 1))
     keys = [Patch(color=colour) for colour in colours[: len(names)]]
     place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0, 0), "borderpad": 0}
     legend = axis.legend(keys, ["-"] * len(keys), frameon=False, fontsize=9, **place)
@@ -190,62 +192,28 @@ def draw_labels(axis: Axes, names: Sequence[str], boxes: Sequence[Sequence[float
         text.set(text=name, parse_math=False)  # a legend would drop a name that starts with `_`
 
 
-def draw_detections(axis: Axes, row: Any) -> None:
-    """Outline and name each of a row's boxes, with a colour for each class."""
-    colours = dict(zip(dict.fromkeys(row.labels), cycle(REGION_COLOURS.values())))
-    found = list(zip(row.labels, row.confidences, row.regions, strict=True))
-    axis.set_autoscale_on(False)
-    for label, confidence, (x0, y0, x1, y1) in reversed(found):  # the best on top
-        axis.add_patch(
-            Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, color=colours[label], linewidth=2)
-        )
-        right = x0 > axis.get_xlim()[1] / 2  # a tag grows towards the middle
-        style: dict[str, Any] = {
-            "fontsize": 8,
-            "bbox": {"fc": "white", "ec": colours[label], "pad": 1},
-        }
-        style |= {
-            "ha": "right" if right else "left",
-            "va": "bottom" if y0 > axis.get_ylim()[0] / 12 else "top",
-        }
-        axis.text(
-            x1 if right else x0,
-            y0,
-            f"{label} {confidence:.0%}",
-            parse_math=False,
-            in_layout=False,
-            **style,
-        )
+@draw_answer.register
+def _detections(task: Detection, axis: Axes, photo: Photo, row: Row, note: str = "") -> None:
+    draw_boxes(axis, photo, [], note if row["labels"] else f"nothing found\n{note}")
+    colours = dict(zip(dict.fromkeys(row["labels"]), cycle(REGION_COLOURS.values())))
+    for label, confidence, (box,) in reversed(task.answers(row)):  # the best on top
+        _outline(axis, box, colours[label])
+        right = box[0] > photo.size[0] / 2  # a tag grows towards the middle
+        tag = axis.text(box[2 if right else 0], box[1], f"{label} {confidence:.0%}", fontsize=8)
+        tag.set(ha="right" if right else "left", parse_math=False, in_layout=False)
+        tag.set(va="bottom" if box[1] > photo.size[1] / 12 else "top")
+        tag.set_bbox({"fc": "white", "ec": colours[label], "pad": 1})
 
 
-def draw_answer(axis: Axes, photo: Photo, row: Any, note: str = "", regions: int = 6) -> None:
-    """Show a photo with all that a row of a predictor's table says of it."""
-    if hasattr(row, "detections"):
-        draw_boxes(axis, photo, [], note if row.labels else f"nothing found\n{note}")
-        draw_detections(axis, row)
-    elif not hasattr(row, "labels"):
-        title = f"{row.label} ({row.confidence:.0%})\n{note}"
-        draw_boxes(axis, photo, row.regions[:regions], title)
-    elif row.labels:
-        draw_boxes(axis, photo, [], note)
-        pairs = zip(row.labels, row.confidences, strict=True)
-        draw_labels(axis, [f"{label} ({value:.0%})" for label, value in pairs], row.regions)
-    else:
-        draw_boxes(axis, photo, [], f"no label\n{note}")
-    if hasattr(row, "heat"):
-        draw_heat(axis, row.heat)
-    if hasattr(row, "glimpses"):
-        draw_path(axis, row.glimpses)
-
-
-def explanation(photo: Photo, row: Any) -> Figure:
+def explanation(photo: Photo, row: Row, task: Task, method: type[Method]) -> Figure:
     """A figure of one photo's answer."""
-    listed = 0 if hasattr(row, "detections") else len(getattr(row, "labels", ()))
-    examples = getattr(row, "thumbnails", [])
-    figure = Picture(figsize=(6 + 2 * bool(examples), 5 + 0.2 * listed), layout="constrained")
-    grid = figure.add_gridspec(3, 4)
-    draw_answer(figure.add_subplot(grid[:, :3] if examples else grid[:]), photo, row)
-    for place, image in enumerate(examples):
-        title = "" if place else f"Nearest to its\nrepresentative {row.mode + 1}"
-        draw_boxes(figure.add_subplot(grid[place, 3]), Photo(image, image.size), [], title)
+    axis = (figure := Picture(layout="constrained")).subplots()
+    draw_answer(task, axis, photo, row)
+    method.draw(axis, row)
+    figure.set_size_inches(6 + 2 * bool(axis.child_axes), 5 + legend_height(axis))
     return figure
+
+
+def legend_height(axis: Axes) -> float:
+    """The inches that a list of labels needs under a photo."""
+    return 0.2 * len(legend.get_texts()) if (legend := axis.get_legend()) else 0

@@ -7,8 +7,6 @@ __all__ = ["curves", "confusions", "tsne_coordinates", "sample", "gallery"]
 
 # %% ../../nbs/report/figures.ipynb #bcc9c743
 import math
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,18 +16,18 @@ from matplotlib.ticker import MaxNLocator
 from sklearn.manifold import TSNE
 
 from ..data.photos import read_photo
-from ..engine.runs import MEASURES
-from ..messages import list_some
+from ..engine.method import Method
+from ..engine.tasks import Task
 from ..metrics.classification import most_confused
-from .drawing import Picture, draw_answer
+from .drawing import Picture, draw_answer, legend_height
 
 
-def curves(histories: dict[str, pd.DataFrame]) -> Figure:
+def curves(histories: dict[str, pd.DataFrame], task: Task) -> Figure:
     """A panel for each loss term, for each gauge, and for any validation score."""
     table = pd.concat(histories, names=["model"]).reset_index(level="model").reset_index(drop=True)
     titles = {key: f"{key[5:]} loss" for key in table if key.startswith("loss_")}
     others = table.columns.drop(["model", "epoch", "seconds", "loss", *titles])
-    names = {f"val_{key}": f"validation {name}, %" for key, name in MEASURES.items()}
+    names = {f"val_{task.measure}": f"validation {task.measure_name}, %"}
     titles |= {key: names.get(key, key.replace("_", " ")) for key in others}
     rows = math.ceil(len(titles) / 4) if len(titles) > 5 else 1
     columns = math.ceil(len(titles) / rows)
@@ -54,7 +52,7 @@ def confusions(predictions: pd.DataFrame) -> Figure:
     figure = Picture(figsize=(9, 0.8 + 0.3 * len(pairs)), layout="constrained")
     axis = figure.subplots()
     if pairs.empty:
-        axis.set_title("Every photo was labelled rightly.")
+        axis.set_title("Every photo was labelled correctly.")
         axis.set_axis_off()
         return figure
     rows = list(pairs.itertuples())
@@ -82,22 +80,16 @@ def sample(predictions: pd.DataFrame) -> pd.DataFrame:
     return predictions.sample(frac=1, random_state=0)
 
 
-def _mistakes(row: Any) -> str:
-    if not hasattr(row, "labels"):
-        return "" if row.label == row.truth else f"wrong: it is {row.truth}"
-    missed = [name for name in row.truth if name not in row.labels]
-    wrong = [name for name in row.labels if name not in row.truth + row.ignored]
-    kinds = {"missed": missed, "wrong": wrong}
-    return "\n".join(f"{kind}: {list_some(names, 3)}" for kind, names in kinds.items() if names)
-
-
-def gallery(predictions: pd.DataFrame, root: Path, count: int = 12, regions: int = 4) -> Figure:
-    """Some scored photos, each with its best `regions` on the original."""
-    chosen = sample(predictions).head(count)
-    rows = math.ceil(len(chosen) / 4)
-    listed = chosen["labels"].map(len).max() if "scores" in chosen else 0
-    figure = Picture(figsize=(11, (2.7 + 0.18 * listed) * rows), layout="constrained")
-    for position, row in enumerate(chosen.itertuples(), 1):
-        photo = read_photo(root / row.path, at_least=300)
-        draw_answer(figure.add_subplot(rows, 4, position), photo, row, _mistakes(row), regions)
+def gallery(
+    predictions: pd.DataFrame, task: Task, method: type[Method], count: int = 12, regions: int = 0
+) -> Figure:
+    """Some scored photos with their answers. `regions` limits how many of those are drawn."""
+    chosen = sample(predictions).head(count).to_dict("records")
+    figure, rows = Picture(layout="constrained"), math.ceil(len(chosen) / 4)
+    for position, row in enumerate(chosen, 1):
+        axis, photo = figure.add_subplot(rows, 4, position), read_photo(row["path"], at_least=300)
+        row["regions"] = row["regions"][: regions or None]
+        draw_answer(task, axis, photo, row, task.mistakes(row))
+        method.draw(axis, row)
+    figure.set_size_inches(11, (2.7 + max(map(legend_height, figure.axes))) * rows)
     return figure

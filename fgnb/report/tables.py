@@ -5,37 +5,28 @@
 # %% auto #0
 __all__ = [
     "HEADINGS",
-    "ONE_SEED",
-    "as_html",
-    "heading",
     "setup",
     "measured",
     "comparison",
-    "lead",
-    "beside_published",
     "scores",
     "recorded",
-    "glimpsing",
-    "looking",
-    "introduction",
+    "per_class",
+    "label_sets",
     "method_notes",
 ]
 
-# %% ../../nbs/report/tables.ipynb #7f22275b
+# %% ../../nbs/report/tables.ipynb #5ea23272
 from collections.abc import Mapping, Sequence
-from html import escape
 from typing import Any
 
 import pandas as pd
-from IPython.display import HTML
 
 from ..engine.method import Published
 from ..engine.recipe import Recipe, format_value
 from ..engine.runs import Run
+from ..engine.tasks import Difference
 from ..ideas.backbones import pretraining
-from ..metrics.classification import mcnemar
-from .drawing import REGION_COLOURS, Section
-from .markup import blocks
+from .markup import Section
 from ..settings import paths
 
 HEADINGS = {
@@ -44,33 +35,20 @@ HEADINGS = {
     "pooled_ap": "Pooled AP, %",
     "top3_class_f1": "Top-3 per-class F1, %",
 }
-ONE_SEED = "Each model was trained once, so the spread over seeds is not measured."
 
 
-def as_html(*parts: str | pd.DataFrame) -> HTML:
-    return HTML(blocks(*parts))
-
-
-def heading(run: Run, title: str, citation: str) -> HTML:
-    data, recipe = run.record.data, run.record.recipe_name
-    sizes = ", ".join(f"{count:,} {split}" for split, count in data.splits.items())
-    facts = f"Data: {data.name}, {len(run.record.classes)} classes; photos: {sizes}. {data.about}"
-    name = escape(f"{title} on {data.name}, recipe {recipe}")
-    body = as_html(*filter(None, [citation, facts])).data
-    return HTML(f'<h1 class="tex2jax_ignore mathjax_ignore">{name}</h1>{body}')
-
-
-# %% ../../nbs/report/tables.ipynb #5ea23272
 def setup(recipe: Mapping[str, Any]) -> str:
     """What a score was reached with, and what its backbone had seen before."""
     name, epochs = recipe["backbone"], recipe["epochs"]
     start = f"pretrained on {pretraining(name)}" if recipe["pretrained"] else "random weights"
     loss = ", sigmoid loss (not the paper's)" * (recipe.get("loss") == "sigmoid")
-    return f"{name}, {start}, {recipe['image_size']} px, {epochs} epoch{'s' * (epochs > 1)}{loss}"
+    views = ", ten views" * (recipe.get("views") == 10)
+    length = f"{epochs} epoch{'s' * (epochs > 1)}"
+    return f"{name}, {start}, {recipe['image_size']} px, {length}{loss}{views}"
 
 
-def measured(title: str, run: Run) -> dict[str, str]:
-    """A run's row in a table of scores."""
+def measured(title: str, run: Run, **columns: float) -> dict[str, str]:
+    """A run's row in a table of scores, with any further scores."""
     record, metrics, key = run.record, run.metrics, run.measure
     left_out = len(record.data.held_out)
     part = f", {len(record.classes)} of {len(record.classes) + left_out} classes" * bool(left_out)
@@ -82,178 +60,114 @@ def measured(title: str, run: Run) -> dict[str, str]:
         HEADINGS[key]: f"{metrics[key]:.1f}",
         **({} if clean is None else {"Without copies, %": f"{clean:.1f}"}),
         "95% interval": f"{metrics[f'{key}_low']:.1f} to {metrics[f'{key}_high']:.1f}",
+        **{heading: f"{value:.1f}" for heading, value in columns.items()},
         "Setup": setup(record.recipe),
         "Training": f"{record.seconds / 60:.1f} min",
     }
 
 
-def comparison(title: str, ours: pd.Series, other: str, theirs: pd.Series) -> str:
-    """Whether one model beats another, in words, from where each is right on the same photos."""
-    wins, losses = int((ours & ~theirs).sum()), int((theirs & ~ours).sum())
-    gap, p = 100 * (wins - losses) / len(ours), mcnemar(wins, losses)
-    standing = f"{abs(gap):.1f} points {'above' if gap > 0 else 'below'}" if gap else "level with"
-    verdict = "more than" if p < 0.05 else "within"
-    return (
-        f"{title} is {standing} {other}. It alone is right on {wins} photos, and alone wrong on "
-        f"{losses}. That is {verdict} what the choice of photos would explain (McNemar's test, "
-        f"p = {p:.2g})."
-    )
-
-
-def lead(title: str, other: str, gap: float, reach: float) -> str:
-    """Whether a gap between two scores is real, in words, from the reach of its 95% interval."""
-    verdict = "within" if abs(gap) <= reach else "more than"
-    return (
-        f"{title} is {abs(gap):.1f} points {'below' if gap < 0 else 'above'} “{other}”. That is "
-        f"{verdict} what the choice of photos would explain "
-        f"(95% interval {gap - reach:+.1f} to {gap + reach:+.1f})."
-    )
-
-
-def _verdicts(runs: dict[str, Run]) -> list[str]:
-    (title, ours), *others = ((name, run.table("predictions")) for name, run in runs.items())
-    right = ours["truth"] == ours["label"]
-    rivals = {f"“{name}”": table["truth"] == table["label"] for name, table in others}
-    if "first_label" in ours:
-        rivals["its own first pass"] = ours["truth"] == ours["first_label"]
-    verdicts = [comparison(title, right, *rival) for rival in rivals.items()]
-    return [*verdicts, ONE_SEED]
-
-
-def beside_published(
-    run: Run, rows: list[dict[str, str]], published: Sequence[Published], verdicts: list[str]
-) -> HTML:
-    """Measured rows, and under them the published figures that have a column among them."""
-    data = run.record.data
-    rows = rows + [
+def _published(figures: Sequence[Published]) -> list[dict[str, str]]:
+    return [
         {"Source": "published", "Model": model, "Data": benchmark, HEADINGS[key]: f"{score:.1f}"}
-        for model, benchmark, score, key, _ in published
-        if HEADINGS.get(key) in rows[0]
+        for model, benchmark, score, key, _ in figures
+        if key in HEADINGS
     ]
-    caveat = (
+
+
+def comparison(title: str, other: str, difference: Difference) -> str:
+    """Whether one model beats another, in words."""
+    points = difference.points
+    standing = f"{abs(points):.1f} points {'above' if points > 0 else 'below'}"
+    return (
+        f"{title} is {standing if points else 'level with'} {other}. That is "
+        f"{'more than' if difference.significant else 'within'} what the choice of photos would "
+        f"explain ({difference.evidence})."
+    )
+
+
+def scores(runs: dict[str, Run], published: Sequence[Published]) -> Section:
+    """Measured scores, the published ones that have a column among them, and paired tests."""
+    (title, run), *others = runs.items()
+    task, data, ours = run.task, run.record.data, run.table("predictions")
+    rows = [measured(name, each, **task.table_columns(each.metrics)) for name, each in runs.items()]
+    rows += [row for row in _published(published) if row.keys() <= rows[0].keys()]
+    notes = [
+        comparison(title, f"“{name}”", task.compare(ours, other.table("predictions")))
+        for name, other in others
+    ]
+    notes.append("Each model was trained once, so the spread over seeds is not measured.")
+    warning = (
         f"The data is the whole {data.benchmark} benchmark. The published figures come from the "
         "paper's recipe; the last section shows where this run departs from it."
         if data.benchmark
         else f"Not the paper's data: scores on {data.name} cannot be compared with the published "
         "ones, which are for whole benchmarks."
     )
-    warning = f'<div class="caveat">{as_html(caveat).data}</div>'
-    return HTML(f"{warning}{as_html(pd.DataFrame(rows).fillna(''), *verdicts).data}")
-
-
-def scores(runs: dict[str, Run], published: Sequence[Published]) -> HTML:
-    """Measured and published accuracy. `runs` are by title: the paper's, then any others."""
-    title, run = next(iter(runs.items()))
-    rows = [measured(*item) for item in runs.items()]
-    if "top1_one_pass" in run.metrics:
-        one_pass = {"Model": f"{title}, without refinement", "95% interval": "", "Training": ""}
-        one_pass |= dict.fromkeys(rows[0].keys() & {"Without copies, %"}, "")
-        rows.insert(1, rows[0] | one_pass | {"Top-1, %": f"{run.metrics['top1_one_pass']:.1f}"})
-    return beside_published(run, rows, published, _verdicts(runs))
+    parts = pd.DataFrame(rows).fillna(""), *notes, *filter(None, [task.table_note(run.metrics)])
+    return Section("Scores", *parts, warning=warning * bool(published))
 
 
 # %% ../../nbs/report/tables.ipynb #ea792242
-def recorded(paper: str, published: Sequence[Published]) -> HTML:
+def recorded(paper: str, published: Sequence[Published]) -> Section:
     """Published figures, and the runs of a paper's replication that are kept under `results/`."""
-    rows: list[dict[str, Any]] = [
-        {"Source": "published", "Model": f.model, "Data": f.benchmark, HEADINGS[f.measure]: f.score}
-        for f in published
-        if f.measure in HEADINGS
-    ]
+    rows = _published(published)
     for folder in sorted(file.parent for file in paths().results.glob(f"*/{paper}*/run.json")):
         run = Run.open(folder)
         if run.record.paper in (paper, "baseline"):  # not another whose name starts alike
             rows.append(measured(f"{folder.name}, {run.record.recipe_name}", run))
-    return as_html(pd.DataFrame(rows).drop(columns="Training", errors="ignore").fillna(""))
+    return Section("", pd.DataFrame(rows).drop(columns="Training", errors="ignore").fillna(""))
 
 
-# %% ../../nbs/report/tables.ipynb #7b9f25d8
-def _boxing(metrics: dict[str, float]) -> HTML:
-    names = {
-        "localisation_error": "The model's box",
-        "whole_view_localisation_error": "Chance: the whole view",
-        "other_photo_localisation_error": "Chance: another photo's box",
-    }
-    rows = [(name, f"{metrics[key]:.1f}") for key, name in names.items() if key in metrics]
-    return as_html(
-        pd.DataFrame(rows, columns=["Box", "Localisation error, %"]),
-        "A box is an error if its intersection over union with the true box is under one half. "
-        "The true boxes are used for this table alone, never in training.",
+# %% ../../nbs/report/tables.ipynb #7f520bf9
+def per_class(runs: dict[str, Run], published: Sequence[Published]) -> Section:
+    """Each class's AP. Published ones are shown only beside the very same classes."""
+    run = next(iter(runs.values()))
+    classes, truth = run.record.classes, run.table("predictions")["truth"]
+    keys = [f"ap/{name}" for name in classes]
+    columns = {title: each.metrics for title, each in runs.items()}
+    theirs = {each.measure: each for each in published if each.measure.startswith("ap/")}
+    if theirs.keys() == set(keys):
+        heading = f"Published, on all of {theirs[keys[0]].benchmark}"
+        columns[heading] = {key: each.score for key, each in theirs.items()}
+    photos = truth.explode().value_counts().reindex(classes, fill_value=0)
+    table = pd.DataFrame({"Class": classes, "Photos": photos.values})
+    for title, values in columns.items():
+        table[title] = [f"{values[key]:.1f}" if key in values else "left out" for key in keys]
+    absent = sum(key not in run.metrics for key in keys)
+    note = (
+        f"Classes that no scored photo shows have no AP, and are left out of the means: {absent}."
     )
+    return Section("Each class's average precision", table, *[note] * bool(absent))
 
 
-def glimpsing(runs: dict[str, Run]) -> HTML:
-    """How often each run's glimpses lay on an object, beside its score and two kinds of chance."""
-    names = {
-        "glimpse_on_object": "On an object, %",
-        "random_glimpse_on_object": "Chance: anywhere in the view",
-        "other_photo_glimpse_on_object": "Chance: another photo's glimpses",
+def label_sets(runs: dict[str, Run]) -> Section:
+    """Precision, recall and F1 of the labels that `predict` gives, and of COCO's top three."""
+    columns = {
+        f"{mean}_{ratio.lower()}": f"{name} {ratio}"
+        for mean, name in {"class": "Per-class", "overall": "Overall"}.items()
+        for ratio in ("precision", "recall", "F1")
     }
     rows = [
-        {"Model": title}
-        | {name: f"{run.metrics[key]:.1f}" for key, name in columns.items() if key in run.metrics}
+        {"Model": title, "Labels": rule}
+        | {heading: f"{run.metrics[prefix + key]:.1f}" for key, heading in columns.items()}
         for title, run in runs.items()
-        if "glimpse_on_object" in run.metrics
-        for columns in [names | HEADINGS]
+        for prefix, rule in {"": f"threshold {run.record.threshold}", "top3_": "top three"}.items()
     ]
-    if not rows:
-        return as_html("Not measured: that needs a method with glimpses, and data with true boxes.")
-    return as_html(
+    data = next(iter(runs.values())).record.data
+    count = data.splits.get("val" if data.scored_on == "test" else "tune")
+    return Section(
+        "Sets of labels",
         pd.DataFrame(rows),
-        "A glimpse is on an object if its centre lies in any true box. Boxes are never used in "
-        "training. A policy that has learnt only where objects usually are beats the first kind of "
-        "chance. To beat the second, it must find them in the photo at hand.",
+        "A class is predicted if its probability reaches the threshold, or with a softmax that "
+        "share of the photo's highest.",
+        f"Each threshold was chosen on {count:,} photos that were neither trained on nor scored."
+        if count
+        else "There were no validation photos, so the thresholds are the defaults.",
     )
-
-
-def _slots(metrics: dict[str, float]) -> list[str]:
-    rates = [f"{rate:.1f}%" for key, rate in metrics.items() if key.startswith("slot")]
-    text = (
-        f"After alignment, the slots hold the head in {', '.join(rates)} of photos. If slots stand "
-        "for parts, one of these is near the rate for any of the regions, and the others are low."
-    )
-    return [text] if rates else []
-
-
-def looking(metrics: dict[str, float]) -> HTML:
-    """How often the regions were on the object and held its head, against chance."""
-    if "localisation_error" in metrics:
-        return _boxing(metrics)
-    ranks = ["Best region", "Second", "Third", "Fourth", "Fifth", "Sixth"]
-    names = {
-        f"region{number}": f"{rank} ({colour})"
-        for number, (rank, colour) in enumerate(zip(ranks, REGION_COLOURS, strict=True), 1)
-        if f"region{number}_on_object" in metrics
-    } | {
-        "any_region": "Any of its regions",
-        "random_anchor": "Chance: one random anchor",
-        "other_photo": "Chance: another photo's best region",
-    }
-    measures = {"on_object": "Centre on the object, %", "holds_head": "Holds the head, %"}
-    columns = {
-        title: [f"{metrics[f'{row}_{key}']:.1f}" for row in names]
-        for key, title in measures.items()
-        if f"other_photo_{key}" in metrics
-    }
-    if not columns:
-        return as_html("Not measured: that needs a method with regions, and data with true boxes.")
-    return as_html(
-        pd.DataFrame({"Region": names.values(), **columns}),
-        "The true boxes are used for this table alone, never in training. A region holds the head "
-        "if it contains all of it: in CUB, every visible keypoint of beak, crown, forehead and "
-        "eyes. Another photo's region has the sizes and places that the model favours but knows "
-        "nothing of this photo, so it shows what habit alone would score.",
-        *_slots(metrics),
-    )
-
-
-def introduction(section: Section) -> HTML:
-    """The heading and text above a section's figure."""
-    return HTML(f"<h2>{escape(section.title)}</h2>{as_html(section.text).data}")
 
 
 # %% ../../nbs/report/tables.ipynb #234f4457
-def method_notes(run: Run, paper_recipe: Recipe) -> HTML:
+def method_notes(run: Run, paper_recipe: Recipe) -> Section:
     """The settings beside the paper's, and all else that is needed to repeat a run."""
     record, paper = run.record, paper_recipe.model_dump()
     settings = [
@@ -261,7 +175,8 @@ def method_notes(run: Run, paper_recipe: Recipe) -> HTML:
         for key, value in record.recipe.items()
     ]
     versions = ", ".join(f"{name} {version}" for name, version in record.versions.items())
-    return as_html(
+    return Section(
+        "How this was run",
         "The model is that of the last epoch: no score chose it.",
         f"Device: {record.device} ({record.acceleration}). Commit: {record.commit or 'unknown'}. "
         f"Versions: {versions}. Fingerprint of the data: {record.data.fingerprint}.",
