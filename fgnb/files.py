@@ -41,12 +41,12 @@ def digest(content: bytes) -> str:
 
 
 def with_hash_suffix(name: str, changes: object) -> str:
-    """A folder's name, with a short digest of any changes to what the name stands for."""
+    """A folder's name, with a short hash of `changes` appended if there are any."""
     return f"{name}-{digest(repr(changes).encode())[:6]}" if changes else name
 
 
 def with_required_suffix(file: str | Path, suffix: str) -> Path:
-    """A path to write to. It must have that suffix, so that a slip cannot overwrite a photo."""
+    """A path to write to. It must have that suffix, so that a typo cannot overwrite a photo."""
     if (path := Path(file).expanduser()).suffix.lower() != suffix:
         raise UserError(f"The name of the file to write must end in {suffix}, unlike '{file}'.")
     return path
@@ -62,13 +62,12 @@ def read_text(file: Path, errors: str = "strict") -> str:
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     """Replace `path` with `content`, or leave it as it was."""
+    encoded = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     partial = path.with_name(f".{uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
-            file.write(
-                content.encode(errors="backslashreplace") if isinstance(content, str) else content
-            )
+            file.write(encoded)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -90,7 +89,7 @@ def anonymised_path(path: str) -> str:
 # %% ../nbs/files.ipynb #e86aacfd
 @contextmanager
 def locked(lock: Path, otherwise: str) -> Iterator[None]:
-    """Holds a lock file, in a folder that is made if need be, or fails with that message."""
+    """Hold a lock file, creating its folder. If it is taken, fail with the message `otherwise`."""
     lock.parent.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(lock, timeout=0):
@@ -107,24 +106,24 @@ def to_csv(table: pd.DataFrame) -> str:
 
 
 # %% ../nbs/files.ipynb #9980a9b6
-def _file(key: str) -> Path:
+def _cache_file(key: str) -> Path:
     return platformdirs.user_cache_path("fgnb") / "notes" / key
 
 
 def remember(key: str, text: str = "") -> None:
     with suppress(UserError):
-        write_atomically(_file(key), text)
+        write_atomically(_cache_file(key), text)
 
 
 def recall(key: str) -> str | None:
     """What was last remembered under that key, if anything."""
     with suppress(OSError):
-        return _file(key).read_text(encoding="utf-8")
+        return _cache_file(key).read_text(encoding="utf-8")
     return None
 
 
 # %% ../nbs/files.ipynb #439966b9
-def _key(kind: str, content: bytes) -> str:
+def _output_key(kind: str, content: bytes) -> str:
     return f"outputs/{kind} {digest(content)}"
 
 
@@ -133,8 +132,8 @@ def _reason_to_keep(path: Path, kind: str) -> str:
         return ""
     if not path.stat().st_mode & stat.S_IWUSR:
         return "is read-only"
-    is_ours = recall(_key(kind, path.read_bytes())) is not None
-    return "" if is_ours else f"is not {kind} as fgnb wrote it on this machine"
+    is_unedited = recall(_output_key(kind, path.read_bytes())) is not None
+    return "" if is_unedited else f"is not {kind} as fgnb wrote it on this machine"
 
 
 def check_output(path: Path, kind: str, overwrite: bool) -> None:
@@ -150,7 +149,7 @@ def write_output(path: Path, content: str | bytes, kind: str, overwrite: bool = 
     """Write a file that the user has named."""
     check_output(path, kind, overwrite)
     write_atomically(path, content)
-    remember(_key(kind, path.read_bytes()))
+    remember(_output_key(kind, path.read_bytes()))
 
 
 # %% ../nbs/files.ipynb #ca05efab

@@ -61,12 +61,12 @@ def list_some(names: Sequence[object], limit: int = 5) -> str:
 
 # %% ../nbs/messages.ipynb #f4975b12
 def is_secondary_rank() -> bool:
-    """Whether torchrun has started this process beside another, which speaks for both."""
+    """Whether torchrun started this process with a rank above 0. Only rank 0 prints."""
     return "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0"
 
 
 def progress(description: str, total: int | None, unit: str = "photo", done: int = 0) -> tqdm:
-    """A bar with the time left. None is shown within a second, or without a description."""
+    """A progress bar. It appears after one second, and only if it has a description."""
     return tqdm(
         desc=description,
         total=total,
@@ -80,6 +80,6 @@ def progress(description: str, total: int | None, unit: str = "photo", done: int
 
 
 def say(message: str) -> None:
-    """Tell the user something, outside any result."""
+    """Print a note to standard error, on rank 0 only."""
     if not is_secondary_rank():
         print(message, file=sys.stderr, flush=True)

@@ -19,8 +19,7 @@ class Paths(NamedTuple):
     results: Path  # committed records, and replications under `runs/`
 
 
-# %% ../nbs/settings.ipynb #ae28d66c
-def _section(file: Path) -> dict[str, str] | None:
+def _paths_section(file: Path) -> dict[str, str] | None:
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"))
     try:
         parser.read_file(read_text(file).splitlines(), source=str(file))
@@ -36,7 +35,7 @@ def paths(start: Path | None = None) -> Paths:
     values: dict[str, str] = {}
     for folder in (base, *base.parents):
         file = folder / "settings.ini"
-        if file.is_file() and (section := _section(file)) is not None:
+        if file.is_file() and (section := _paths_section(file)) is not None:
             base, values = folder, section
             break
     for key, value in values.items():

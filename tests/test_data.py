@@ -15,10 +15,17 @@ from fgnb.data.splits import draw, for_training
 from fgnb.settings import paths
 
 
-def test_litter_is_passed_over_and_names_are_kept(tmp_path):
-    litter = ["007/._a.jpg", "007/Thumbs.db", "__MACOSX/007/a.jpg", ".ipynb_checkpoints/a.png"]
-    litter += ["007/a.JPG.xmp", "007/a.AAE", "$RECYCLE.BIN/a.jpg"]
-    root = make_tree(tmp_path, "007/a.JPG", "NA/trip/b.png", "train/c.jpg", "notes.txt", *litter)
+def test_system_files_are_skipped_and_names_are_kept(tmp_path):
+    system_files = [
+        "007/._a.jpg",
+        "007/Thumbs.db",
+        "__MACOSX/007/a.jpg",
+        ".ipynb_checkpoints/a.png",
+    ]
+    system_files += ["007/a.JPG.xmp", "007/a.AAE", "$RECYCLE.BIN/a.jpg"]
+    root = make_tree(
+        tmp_path, "007/a.JPG", "NA/trip/b.png", "train/c.jpg", "notes.txt", *system_files
+    )
     assert list(open_data(root).table["label"]) == ["007", "NA", "train"]
 
 

@@ -18,15 +18,15 @@ from .loading import View
 
 
 def random_windows(squares: Tensor, view: View, zoom: float = 0.0, padding: int = 0) -> Tensor:
-    """For each of `(B, 3, stored, stored)` squares, the `(2, 3)` matrix of a random view.
+    """For each of `(B, 3, stored, stored)` squares, the `(2, 3)` matrix of a random crop.
 
     The side of each window is drawn from `view.side * (1 ± zoom)`, and is at most the photo's.
     It may reach `padding` pixels over the photo's edge, where it is black.
     """
     size, left, top, flip = torch.rand(4, len(squares), device=squares.device)
     window = (view.side * (1 + zoom * (2 * size - 1))).round().clamp(2, view.stored)
-    places = view.stored + 2 * padding - window + 1
-    x0, y0 = ((start * places).floor() - padding for start in (left, top))
+    positions = view.stored + 2 * padding - window + 1
+    x0, y0 = ((start * positions).floor() - padding for start in (left, top))
     scale = (view.side - 1) / (window - 1)
     mirrored = flip < 0.5
     x_scale = torch.where(mirrored, -scale, scale)
@@ -36,7 +36,7 @@ def random_windows(squares: Tensor, view: View, zoom: float = 0.0, padding: int 
 
 
 def crop_windows(squares: Tensor, windows: Tensor, view: View) -> Tensor:
-    """Those views of squares of bytes, as floats in [0, 1]."""
+    """Crop and resize `uint8` squares by those matrices, to floats in [0, 1]."""
     return warp_affine(squares.float(), windows, (view.side, view.side)).div_(255)
 
 
@@ -45,20 +45,19 @@ def transform_boxes(objects: Tensor, windows: Tensor, view: View) -> Tensor:
     """`(B, M, 6)` objects, with their boxes moved from fractions of the photo to the views."""
     corners = objects[..., :4].unflatten(2, (2, 2)) * view.stored - 0.5  # (B, M, corner, xy)
     scale, shift = windows.diagonal(dim1=1, dim2=2), windows[..., 2]
-    moved = (
-        (corners * scale[:, None, None] + shift[:, None, None] + 0.5).sort(dim=2).values.flatten(2)
-    )
+    moved = corners * scale[:, None, None] + shift[:, None, None] + 0.5
+    moved = moved.sort(dim=2).values.flatten(2)  # a flip swaps left and right
     inside = moved.clamp(0, view.side)
-    stays = (box_area(inside) > box_area(moved) / 2) & (objects[..., 4] >= 0)
-    spare = objects.new_tensor([0, 0, 0, 0, -1, 0])
-    return torch.cat([inside, objects[..., 4:]], dim=2).where(stays[..., None], spare)
+    kept = (box_area(inside) > box_area(moved) / 2) & (objects[..., 4] >= 0)
+    padding = objects.new_tensor([0, 0, 0, 0, -1, 0])
+    return torch.cat([inside, objects[..., 4:]], dim=2).where(kept[..., None], padding)
 
 
 # %% ../../nbs/data/augmentation.ipynb #48183727
 def crop_square(
     pixels: np.ndarray, objects: Tensor, side: int, zoom: float, draws: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """A `(3, side, side)` view of `(H, W, 3)` bytes, decided by four numbers from [0, 1).
+    """A `(3, side, side)` view of `(H, W, 3)` bytes, decided by four uniform random `draws`.
 
     Also the `(M, 6)` objects, moved from fractions of the photo to fractions of the view.
     """

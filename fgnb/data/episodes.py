@@ -5,9 +5,6 @@
 # %% auto #0
 __all__ = [
     "SplitName",
-    "VOC_NOVEL",
-    "IMAGENET_BASE",
-    "IMAGENET_NOVEL",
     "Place",
     "split_classes",
     "without",
@@ -31,18 +28,18 @@ from ..files import anonymised_path
 from ..messages import UserError, list_some, say
 
 SplitName = Literal["none", "fourth", "cub", "cub-val", "voc1", "voc2", "voc3", "imagenet-loc"]
-VOC_NOVEL = {
+_VOC_NOVEL = {
     "voc1": ["bird", "bus", "cow", "motorbike", "sofa"],
     "voc2": ["aeroplane", "bottle", "cow", "horse", "sofa"],
     "voc3": ["boat", "cat", "motorbike", "sheep", "sofa"],
 }
-IMAGENET_BASE = """
+_IMAGENET_BASE = """
 147-148 150 152-154 157-158 160 163 165-166 170 172 174-179 185 187 190-194 197 202-204 211-212
 216-218 223-225 228-229 233-234 239 241 245-246 249-251 253 256 262 264 266 268 271-272 276-278 280
 282-286 288 290 292 294 298-299 334-335 338-340 342 348-353 356-357 359 361-362 364-365 367 370
 375-376 380 382 384 386-387
 """
-IMAGENET_NOVEL = """
+_IMAGENET_NOVEL = """
 0 7-18 20-30 32 34-38 41-45 47-49 52-64 66-68 76 80-106 127-129 131-135 137-146 151 155-156 159
 161-162 164 167-169 171 173 180-184 186 188-189 195-196 198-201 205-210 213-215 219-222 226-227
 230-232 235-238 240 242-244 247-248 252 254-255 257-261 263 265 267 269-270 273-275 279 281 287 289
@@ -59,10 +56,10 @@ def _wordnet_ids(spans: str) -> list[str]:
 def split_classes(classes: list[str], name: SplitName) -> tuple[list[str], list[str]]:
     """The base and the novel ones among some sorted classes."""
     if name == "imagenet-loc":
-        base, novel = _wordnet_ids(IMAGENET_BASE), _wordnet_ids(IMAGENET_NOVEL)
+        base, novel = _wordnet_ids(_IMAGENET_BASE), _wordnet_ids(_IMAGENET_NOVEL)
     else:
         counted = {"none": [], "cub-val": classes[1::4]}
-        novel = (VOC_NOVEL | counted).get(name, classes[3::4])
+        novel = (_VOC_NOVEL | counted).get(name, classes[3::4])
         base = classes[::2] if name.startswith("cub") else sorted(set(classes) - set(novel))
     if missing := sorted({*base, *novel} - set(classes)):
         raise UserError(f"novel={name} needs classes that the data lacks: {list_some(missing)}.")
@@ -75,19 +72,19 @@ def split_classes(classes: list[str], name: SplitName) -> tuple[list[str], list[
 
 # %% ../../nbs/data/episodes.ipynb #efadd6c1
 def without(records: Records, classes: Collection[str]) -> Records:
-    """The records less those classes, and less every photo that holds one of them."""
-    table, gone = records.as_multilabel().table, set(classes)
-    kept = (table["labels"] + table["ignored"]).map(gone.isdisjoint).astype(bool)
+    """The records without those classes, and without every photo that holds one of them."""
+    table, removed = records.as_multilabel().table, set(classes)
+    kept = (table["labels"] + table["ignored"]).map(removed.isdisjoint).astype(bool)
     return replace(
         records,
         table=records.table[kept],
-        declared=tuple(name for name in records.declared if name not in gone),
-        held_out=tuple(sorted(gone.union(records.held_out))),
+        declared=tuple(name for name in records.declared if name not in removed),
+        held_out=tuple(sorted(removed.union(records.held_out))),
     )
 
 
 # %% ../../nbs/data/episodes.ipynb #ae75c875
-Place = tuple[int, int]  # a photo's row in the records, and an object's place in that photo
+Place = tuple[int, int]  # a photo's row in the records, and an object's index in that photo
 
 
 class Episode(NamedTuple):
@@ -97,7 +94,7 @@ class Episode(NamedTuple):
 
 
 def places_by_class(records: Records) -> dict[str, dict[int, list[int]]]:
-    """For each class, its objects in each photo, less difficult ones and copies of a photo."""
+    """For each class, its objects in each photo, except difficult objects and duplicate photos."""
     found: dict[str, dict[int, list[int]]] = {}
     copies = records.table.get("group", records.table["digest"]).duplicated().tolist()
     for photo, row in enumerate(records.table.itertuples()):
@@ -108,7 +105,7 @@ def places_by_class(records: Records) -> dict[str, dict[int, list[int]]]:
     return found
 
 
-def _draw(
+def _sample_episode(
     pools: dict[str, dict[int, list[int]]], shots: int, queries: int, rng: np.random.Generator
 ) -> Episode:
     """An episode of all these classes. A draw whose support leaves too few queries is repeated."""
@@ -137,21 +134,23 @@ def draw_episodes(
         raise UserError(f"A {ways}-way episode needs {ways} classes, and there are {len(classes)}.")
     pools, needed = places_by_class(records), shots + queries
     sizes = {name: len(pools.get(name, ())) for name in classes}
-    able = [name for name, size in sizes.items() if size >= needed]
+    eligible = [name for name, size in sizes.items() if size >= needed]
     short = list_some([f"{name} has {size}" for name, size in sizes.items() if size < needed], 20)
     need = f"{shots} shots and {queries} queries need {needed} scored photos of a class"
-    if len(able) < ways:
-        raise UserError(f"{need}. {len(able)} classes have them, and {ways} must: {short}.")
+    if len(eligible) < ways:
+        raise UserError(f"{need}. {len(eligible)} classes have them, and {ways} must: {short}.")
     if short:
         say(f"{need}, so these are in no episode: {short}.")
     rng = np.random.default_rng(seed)
-    drawn = (rng.choice(able, ways, replace=False).tolist() for _ in range(count))
-    return [_draw({name: pools[name] for name in names}, shots, queries, rng) for names in drawn]
+    drawn = (rng.choice(eligible, ways, replace=False).tolist() for _ in range(count))
+    return [
+        _sample_episode({name: pools[name] for name in names}, shots, queries, rng)
+        for names in drawn
+    ]
 
 
 def to_json(episodes: list[Episode], records: Records) -> str:
-    """The episodes, with the paths of the photos that their numbers stand for."""
+    """The episodes, with the paths of the photos that their indices refer to."""
     listed = [episode._asdict() for episode in episodes]
-    return json.dumps(
-        {"photos": list(map(anonymised_path, records.table["path"])), "episodes": listed}
-    )
+    paths = list(map(anonymised_path, records.table["path"]))
+    return json.dumps({"photos": paths, "episodes": listed})

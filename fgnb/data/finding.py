@@ -4,7 +4,6 @@
 
 # %% auto #0
 __all__ = [
-    "SUFFIXES",
     "DRAWING_SUFFIX",
     "Given",
     "is_system_file",
@@ -25,27 +24,28 @@ from PIL import Image
 from .photos import Named, Source, read_photo
 from ..messages import UserError
 
-SUFFIXES = (
+_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
     *(".avif", ".heic", ".heif"),
 )
 DRAWING_SUFFIX = ".regions.png"  # of the pictures that `predict` draws
-_LITTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "lost+found", "#recycle"}
-_LITTER |= {"$recycle.bin", "system volume information"}
+_SYSTEM_FILES = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "lost+found", "#recycle"}
+_SYSTEM_FILES |= {"$recycle.bin", "system volume information"}
 
 
 def is_system_file(name: str) -> bool:
     """Whether a file or folder was left by an operating system or a tool."""
-    return name.startswith((".", "~$")) or name.lower() in _LITTER or name.endswith(DRAWING_SUFFIX)
+    is_hidden = name.startswith((".", "~$"))
+    return is_hidden or name.lower() in _SYSTEM_FILES or name.endswith(DRAWING_SUFFIX)
 
 
 def is_photo(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
+    return name.lower().endswith(_SUFFIXES)
 
 
-def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The path within `folder` of each file that is no litter, in a fixed order."""
-    if (real := folder.resolve()) in above:
+def walk(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[str]:
+    """The path within `folder` of each file except system files, in a fixed order."""
+    if (real := folder.resolve()) in ancestors:
         return
     try:
         with os.scandir(folder) as entries:
@@ -54,7 +54,7 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
         raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from None
     for is_folder, name in found:
         if is_folder:
-            yield from (f"{name}/{path}" for path in walk(folder / name, (*above, real)))
+            yield from (f"{name}/{path}" for path in walk(folder / name, (*ancestors, real)))
         else:
             yield name
 
@@ -68,7 +68,7 @@ def find_photos(folder: Path) -> list[str]:
 Given = Source | Iterable[Source]
 
 
-def _at(name: str | os.PathLike) -> list[Named]:
+def _photos_at(name: str | os.PathLike) -> list[Named]:
     path = Path(os.path.expanduser(name))
     try:
         if not name or not os.path.exists(path):
@@ -80,19 +80,19 @@ def _at(name: str | os.PathLike) -> list[Named]:
     return [Named(str(file), file) for file in files]
 
 
-def _named(photos: Iterable[Source]) -> Iterator[Named]:
+def _with_names(photos: Iterable[Source]) -> Iterator[Named]:
     for index, photo in enumerate(photos):
         if isinstance(photo, Image.Image | np.ndarray):
             yield Named(os.fsdecode(getattr(photo, "filename", "") or f"<photo {index}>"), photo)
         elif isinstance(photo, str | os.PathLike):
-            yield from _at(photo)
+            yield from _photos_at(photo)
         else:
             kind = type(photo).__name__
             raise UserError(f"A photo is a path, a PIL image or a NumPy array, not a {kind}.")
 
 
-def _as_it_is_now(photo: Named) -> Named:
-    """A generator may close an image, or refill an array, before a thread comes to read it."""
+def _snapshot(photo: Named) -> Named:
+    """Copy the pixels, since a generator may close or reuse them before a thread reads them."""
     try:
         is_file = isinstance(photo.content, Path)
         return photo if is_file else photo._replace(content=np.array(read_photo(photo).image))
@@ -101,8 +101,8 @@ def _as_it_is_now(photo: Named) -> Named:
 
 
 def named_photos(given: Given) -> Iterable[Named]:
-    """Each photo with its name: a list, unless `given` can be gone through only once."""
+    """Each photo with its name: a list, unless `given` is an iterator."""
     is_picture = isinstance(given, np.ndarray) and given.ndim < 4 and given.dtype.kind not in "OU"
-    is_alone = is_picture or isinstance(given, str) or not isinstance(given, Iterable)
-    photos = _named([given] if is_alone else given)  # type: ignore
-    return map(_as_it_is_now, photos) if isinstance(given, Iterator) else list(photos)
+    is_single = is_picture or isinstance(given, str) or not isinstance(given, Iterable)
+    photos = _with_names([given] if is_single else given)  # type: ignore
+    return map(_snapshot, photos) if isinstance(given, Iterator) else list(photos)

@@ -18,15 +18,15 @@ from ..messages import progress
 
 
 class Heat(NamedTuple):
-    """A map to lay over a part of a photo."""
+    """A heat map to overlay on a part of a photo."""
 
     values: np.ndarray  # (h, w)
     box: list[float]  # `xyxy`, in the photo's pixels
 
 
 class View(NamedTuple):
-    side: int  # of what the model is given
-    stored: int  # side of the square that the whole photo is squeezed to
+    side: int  # of the model's input
+    stored: int  # side of the square that the whole photo is resized to
 
     @property
     def margin(self) -> int:
@@ -38,12 +38,12 @@ class View(NamedTuple):
         return torch.tensor([0, 0, self.side, self.side])
 
     def centre(self, squares: Tensor) -> Tensor:
-        """The middle of `(B, 3, stored, stored)` bytes, as floats in [0, 1]."""
+        """The centre crop of `(B, 3, stored, stored)` bytes, as floats in [0, 1]."""
         middle = slice(self.margin, self.margin + self.side - self.stored or None)
         return squares[..., middle, middle].float().div_(255)
 
     def stretch(self, images: Tensor) -> Tensor:
-        """What takes an `xyxy` box from the square view to images that kept their aspect ratio."""
+        """Scale factors from `xyxy` in the square view to images that kept their aspect ratio."""
         return images.new_tensor(images.shape[:1:-1] * 2) / self.side
 
     def to_fractions(self, boxes: Tensor) -> Tensor:
@@ -55,21 +55,19 @@ class View(NamedTuple):
 class PhotoStore:
     """Photos at the scale of `side` pixels, of which as many stay in memory as fit in `cache_gib`.
 
-    They are squeezed to squares, unless they are to `keep_aspect`.
+    They are resized to squares, unless `keep_aspect` is set.
     """
 
     def __init__(
         self, photos: Sequence[Source], side: int, cache_gib: float, keep_aspect: bool = False
     ) -> None:
         self.photos, self.side = photos, side
-        self.read: Callable[[Source, int], tuple] = (
-            read_keeping_aspect if keep_aspect else read_square
-        )
+        self.read: Callable = read_keeping_aspect if keep_aspect else read_square
         self.cache: list[np.ndarray] = []
-        room = cache_gib * 2**30
+        free_bytes = cache_gib * 2**30
         with progress("Reading photos", len(photos)) as bar:
-            for pixels in prefetch(self._decoded, range(len(photos) if room else 0)):
-                if (room := room - pixels.nbytes) < 0:
+            for pixels in prefetch(self._decoded, range(len(photos) if free_bytes else 0)):
+                if (free_bytes := free_bytes - pixels.nbytes) < 0:
                     break
                 self.cache.append(pixels)
                 bar.update()
@@ -82,7 +80,7 @@ class PhotoStore:
         return self.cache[index] if index < len(self.cache) else self._decoded(index)
 
     def __getitem__(self, indices: list[int]) -> Tensor:
-        """A `(B, 3, side, side)` batch of squeezed photos, as `uint8`."""
+        """A `(B, 3, side, side)` batch of square photos, as `uint8`."""
         squares = np.stack([self.pixels(index) for index in indices])
         return torch.from_numpy(squares).permute(0, 3, 1, 2)
 

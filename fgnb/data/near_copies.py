@@ -9,7 +9,7 @@ __all__ = [
     "LAYOUT",
     "TREES",
     "LEAF_SIZE",
-    "small_copy",
+    "to_thumbnail",
     "embed",
     "unit_vectors",
     "candidate_pairs",
@@ -29,18 +29,18 @@ SPECTRUM, LAYOUT = slice(0, 143), slice(143, 215)  # the two parts of an embeddi
 _WINDOW = np.outer(*[np.hanning(SIDE + 2)[1:-1]] * 2)
 
 
-def small_copy(image: Image.Image) -> np.ndarray:
+def to_thumbnail(image: Image.Image) -> np.ndarray:
     """An RGB image as `(3, SIDE, SIDE)` bytes."""
     return np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR)).transpose(2, 0, 1)
 
 
-def _transform(grey: np.ndarray) -> np.ndarray:
+def _windowed_fft(grey: np.ndarray) -> np.ndarray:
     return scipy.fft.fft2((grey - np.average(grey, weights=_WINDOW)) * _WINDOW)
 
 
 def embed(pixels: np.ndarray) -> bytes:
-    """The embedding of a small copy, with a signed byte for each number."""
-    steps, magnitudes = np.arange(12), np.abs(_transform(pixels.mean(axis=0)))[:12]
+    """The embedding of a thumbnail, with a signed byte for each number."""
+    steps, magnitudes = np.arange(12), np.abs(_windowed_fft(pixels.mean(axis=0)))[:12]
     frequencies = np.hypot(steps[:, None], steps)
     spectrum = ((magnitudes[:, steps] + magnitudes[:, -steps]) * frequencies**1.2).ravel()[1:]
     layout = np.abs(scipy.fft.dctn(pixels, axes=(1, 2))[:, :5, :5]).reshape(3, -1)[:, 1:].ravel()
@@ -87,14 +87,14 @@ def candidate_pairs(vectors: np.ndarray) -> list[tuple[int, int]]:
 
 
 # %% ../../nbs/data/near_copies.ipynb #ed4e2240
-_REACH = SIDE // 8  # how far a copy may be shifted
-_INNER = slice(_REACH, SIDE - _REACH)
-_PLACES = np.arange(SIDE)
+_MAX_SHIFT = SIDE // 8  # how far a copy may be shifted
+_INNER = slice(_MAX_SHIFT, SIDE - _MAX_SHIFT)
+_COORDS = np.arange(SIDE)
 
 
-def _resampled(pixels: np.ndarray, places: np.ndarray) -> np.ndarray:
+def _resampled(pixels: np.ndarray, coords: np.ndarray) -> np.ndarray:
     """The pixels at `(2, n)` rows and columns, by linear interpolation."""
-    rows, columns = (1 - abs(places[..., None] - _PLACES)).clip(min=0)
+    rows, columns = (1 - abs(coords[..., None] - _COORDS)).clip(min=0)
     return rows @ pixels @ columns.T
 
 
@@ -102,35 +102,36 @@ def _standardised(grey: np.ndarray) -> np.ndarray:
     return (grey - grey.mean()) / (grey.std() + 1e-6)
 
 
-def _matching_places(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The rows and columns of one grey picture that show the inner part of another, the first."""
-    cross, shifts = _transform(second) * _transform(first).conj(), np.arange(-_REACH, _REACH + 1)
+def _align(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The rows and columns of grey image `second` that match the inner part of `first`."""
+    cross = _windowed_fft(second) * _windowed_fft(first).conj()
+    shifts = np.arange(-_MAX_SHIFT, _MAX_SHIFT + 1)
     peaks = scipy.fft.ifft2(cross / np.sqrt(abs(cross) + 1e-9)).real[np.ix_(shifts, shifts)]
-    places = _PLACES[_INNER] + shifts[np.array(divmod(peaks.argmax(), len(shifts)))][:, None]
-    target, offsets = _standardised(first[_INNER, _INNER]), _PLACES[_INNER] - (SIDE - 1) / 2
+    coords = _COORDS[_INNER] + shifts[np.array(divmod(peaks.argmax(), len(shifts)))][:, None]
+    target, offsets = _standardised(first[_INNER, _INNER]), _COORDS[_INNER] - (SIDE - 1) / 2
     down, across = np.gradient(target)
     jacobian = np.reshape([down, across, down * offsets[:, None], across * offsets], (4, -1))
     solver = np.linalg.pinv(jacobian @ jacobian.T) @ jacobian
     for _ in range(8):
-        error = target - _standardised(_resampled(second, places))
+        error = target - _standardised(_resampled(second, coords))
         shift, scale = (solver @ error.ravel()).reshape(2, 2, 1)
-        places = places + shift + scale * offsets
-    return places
+        coords = coords + shift + scale * offsets
+    return coords
 
 
 # %% ../../nbs/data/near_copies.ipynb #8f4d70b9
-def _largest_difference(first: np.ndarray, second: np.ndarray) -> float:
-    places = _matching_places(first.mean(axis=0), second.mean(axis=0))
-    if abs(places - _PLACES[_INNER]).max() > _REACH:
+def _max_patch_error(first: np.ndarray, second: np.ndarray) -> float:
+    coords = _align(first.mean(axis=0), second.mean(axis=0))
+    if abs(coords - _COORDS[_INNER]).max() > _MAX_SHIFT:
         return np.inf
-    dark, bright = sorted([first[:, _INNER, _INNER], _resampled(second, places)], key=np.mean)
+    dark, bright = sorted([first[:, _INNER, _INNER], _resampled(second, coords)], key=np.mean)
     powers = np.stack([np.ones_like(dark), dark, dark**2]).reshape(3, -1)
     weighted = powers * ((1 - bright.ravel()) / 0.4).clip(0.05, 1) ** 2
     curve = np.linalg.lstsq(weighted @ powers.T, weighted @ bright.ravel())[0]
     fitted = (curve @ powers).reshape(bright.shape).clip(0, 1)
     errors = (bright - fitted) * ((1 - np.minimum(bright, fitted)) / 0.4).clip(0, 1)
     worst = scipy.ndimage.uniform_filter((errors**2).mean(axis=0), 4).max()
-    stretch = abs(np.diff(places) - 1).max()
+    stretch = abs(np.diff(coords) - 1).max()
     return max(np.sqrt(worst) / (np.ptp(bright, axis=(1, 2)).max() + 1 / 255), stretch / 1.5)
 
 
@@ -141,12 +142,12 @@ def _blurred(pixels: np.ndarray) -> np.ndarray:
 
 
 def pixels_agree(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether two small copies show the same photo, perhaps mirrored."""
+    """Whether two thumbnails show the same photo, perhaps mirrored."""
     first, second = _blurred(first), _blurred(second)
     grey = first.mean(axis=0)
     detail = np.median(np.hypot(*np.gradient(grey))[_INNER, _INNER]) / (np.ptp(grey) + 1 / 255)
     limit = min(1 / 70 + 20 * detail, 0.1)
-    return any(_largest_difference(first, x) < limit for x in (second, second[..., ::-1]))
+    return any(_max_patch_error(first, x) < limit for x in (second, second[..., ::-1]))
 
 
 def embeddings_agree(first: bytes, second: bytes) -> bool:

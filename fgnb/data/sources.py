@@ -10,17 +10,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from fgnb.data.benchmarks.layouts import (
-    CUB_FOLDER,
-    LABELS,
-    read_aircraft,
-    read_cars,
-    read_cub,
-    read_dogs,
-    read_flowers,
-    read_imagenet_loc,
-    read_pets,
-)
+from .benchmarks.layouts import BENCHMARK_LAYOUTS, CUB_FOLDER
 from .finding import is_photo, is_system_file, walk
 from .formats import cells
 from .formats.coco import read_coco
@@ -44,15 +34,8 @@ FOLDERS = {  # of each benchmark, within the data folder
     "coco2014": "coco2014",
     "imagenet-loc": "ILSVRC",
 }
-_LAYOUTS = [  # a reader, and the files by which its layout is known
-    (read_cub, ["image_class_labels.txt"]),
-    (read_aircraft, ["data/images_variant_test.txt"]),
-    (read_cars, ["devkit/cars_meta.mat"]),
-    (read_dogs, ["train_list.mat"]),
-    (read_dogs, ["Images/n0*-*", "Annotation"]),
-    (read_flowers, ["setid.mat"]),
-    (read_pets, ["annotations/trainval.txt", "images"]),
-    (read_imagenet_loc, [LABELS.as_posix()]),
+_LAYOUTS = [  # a reader, and the glob patterns that identify its layout
+    *BENCHMARK_LAYOUTS,
     (read_voc, ["Annotations", "JPEGImages"]),
     (read_coco, ["annotations/instances_*.json"]),
     (read_coco, ["annotations/image_info_*"]),
@@ -60,11 +43,9 @@ _LAYOUTS = [  # a reader, and the files by which its layout is known
 
 
 # %% ../../nbs/data/sources.ipynb #7bada996
-def _read_own(root: Path) -> Records:
+def _read_folders_or_sheet(root: Path) -> Records:
     files = (root / name for name in sorted(os.listdir(root)) if not is_system_file(name))
-    sheets = [
-        file for file in files if file.suffix.lower() in cells.SUFFIXES and is_label_sheet(file)
-    ]
+    sheets = list(filter(is_label_sheet, files))
     if not sheets:
         return read_folders(root)
     labels = set().union(*map(sheet_labels, sheets))
@@ -82,20 +63,19 @@ def _read_layout(root: Path) -> Records:
         found = {
             folder: read
             for folder in sorted(folders)
-            for read, marks in _LAYOUTS[::-1]
-            if all(any(folder.glob(mark)) for mark in marks)
+            for read, patterns in _LAYOUTS[::-1]
+            if all(any(folder.glob(pattern)) for pattern in patterns)
         }
         if len(found) > 1:
-            raise UserError(
-                f"{root} holds several sets. Give the path of one: {list_some([*found])}."
-            )
+            names = list_some(list(found))
+            raise UserError(f"{root} holds several sets. Give the path of one: {names}.")
         for folder, read in found.items():
             return read(folder)
-    return _read_own(root)
+    return _read_folders_or_sheet(root)
 
 
 # %% ../../nbs/data/sources.ipynb #75860b92
-def _folder_called(name: str) -> Path:
+def _benchmark_folder(name: str) -> Path:
     own, downloaded = Path(name).resolve(), (paths().data / FOLDERS[name]).resolve()
     if own != downloaded and own.is_dir() and any(map(is_photo, walk(own))):
         if downloaded.is_dir():
@@ -115,7 +95,7 @@ def open_data(data: str | Path, multilabel: bool = False) -> Records:
     if data in ("toy", "toy-scenes"):
         return scenes() if multilabel or data == "toy-scenes" else toy()
     if isinstance(data, str) and data in FOLDERS:
-        return _read_layout(_folder_called(data))
+        return _read_layout(_benchmark_folder(data))
     path = Path(data).expanduser()
     if path.is_file():
         if path.suffix.lower() not in cells.SUFFIXES:

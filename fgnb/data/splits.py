@@ -21,7 +21,7 @@ TEST_SHARE = 0.2  # where the data has no split of its own
 
 
 def draw(group: str, split: str) -> float:
-    """A group's own number from 0 to 1, which is another for each split."""
+    """A number in [0, 1) from the hash of a group and a split's name."""
     return int(digest(f"{split} {group}".encode()), 16) / 16**16
 
 
@@ -30,22 +30,20 @@ def hold_out(records: Records, share: float, split: str) -> Records:
     training, classes = records.part("train").as_multilabel().table, dict[str, set[str]]()
     for group, labels in zip(training["group"], training["labels"], strict=True):
         classes.setdefault(group, set()).update(labels)
-    left = Counter(name for names in classes.values() for name in names)  # groups, by class
+    remaining = Counter(name for names in classes.values() for name in names)  # groups, by class
     held, has_label = set(), False
     for number, group in sorted((draw(group, split), group) for group in classes):
         is_wanted = number < share or (classes[group] and not has_label)
-        if is_wanted and all(left[name] > 1 for name in classes[group]):
+        if is_wanted and all(remaining[name] > 1 for name in classes[group]):
             held.add(group)
-            left.subtract(classes[group])
+            remaining.subtract(classes[group])
             has_label |= bool(classes[group])
-    return _moved(records, records.table["group"].isin(held), split)
+    return _move_to_split(records, records.table["group"].isin(held), split)
 
 
-def _moved(records: Records, chosen: pd.Series, split: str) -> Records:
-    sides = records.table["split"]
-    return replace(
-        records, table=records.table.assign(split=sides.mask(chosen & (sides == "train"), split))
-    )
+def _move_to_split(records: Records, chosen: pd.Series, split: str) -> Records:
+    splits = records.table["split"]
+    return records.assign(split=splits.mask(chosen & (splits == "train"), split))
 
 
 # %% ../../nbs/data/splits.ipynb #c44031f5
@@ -62,13 +60,13 @@ def _check_classes(records: Records) -> None:
         records.targets(classes)  # refuses a class that only the test split has
 
 
-def _caveats(records: Records, is_ours: bool) -> Iterator[str]:
+def _split_notes(records: Records, is_generated: bool) -> Iterator[str]:
     training, scored = records.part("train"), records.scored()
     for split in records.unlabelled:
         yield f"Its {split} split has no labels, and cannot be scored."
     if unseen := sorted(set(records.classes) - training.present):
         yield f"No training photo shows {list_some(unseen)}."
-    if is_ours and (unscored := sorted(training.present - scored.present)):
+    if is_generated and (unscored := sorted(training.present - scored.present)):
         names = list_some(unscored, 20)
         yield f"No photo of these small classes was drawn for the test split: {names}."
     if len(copies := scored.table[scored.table["is_copy"]]):
@@ -84,28 +82,31 @@ def _caveats(records: Records, is_ours: bool) -> Iterator[str]:
 
 
 def for_training(
-    records: Records, val_share: float = 0, rule_share: float = 0, begun: pd.DataFrame | None = None
+    records: Records,
+    val_share: float = 0,
+    rule_share: float = 0,
+    previous: pd.DataFrame | None = None,
 ) -> Records:
     """Records with digests, two classes or more, a training split and a split to score on.
 
     Multi-label data that has no validation photos gives up `rule_share` of its training photos.
-    `begun` is the `photos` table of a run on this data, whose photos keep their sides.
+    `previous` is the `photos` table of a run on this data, whose photos keep their splits.
     """
 
     def split_off(records: Records, share: float, split: str) -> Records:
         drawn = hold_out(records, share, split)
-        if begun is None:
+        if previous is None:
             return drawn
         digests = records.table["digest"]
-        is_new = ~digests.isin(begun["digest"]) & (drawn.table["split"] == split)
-        was_held = digests.isin(begun["digest"][begun["split"] == split])
-        return _moved(records, was_held | is_new, split) if was_held.any() else drawn
+        is_new = ~digests.isin(previous["digest"]) & (drawn.table["split"] == split)
+        was_held = digests.isin(previous["digest"][previous["split"] == split])
+        return _move_to_split(records, was_held | is_new, split) if was_held.any() else drawn
 
     if "split" not in records.table:
-        records = replace(records, table=records.table.assign(split="train"))
+        records = records.assign(split="train")
     _check_classes(records)
     records = with_groups(records)
-    if is_ours := not records.scored():
+    if is_generated := not records.scored():
         records = split_off(records, TEST_SHARE, "test")
     if not records.scored():
         raise UserError(
@@ -120,6 +121,6 @@ def for_training(
     elif share := val_share or rule_share * records.multilabel:
         records = split_off(records, share, "val" if records.part("test") else "tune")
     table, trains = records.table, records.table["split"] == "train"
-    is_copy = table["group"].isin(table["group"][trains]) & ~trains
-    records = replace(records, table=table.assign(is_copy=is_copy))
-    return replace(records, about=" ".join([records.about, *_caveats(records, is_ours)]).strip())
+    records = records.assign(is_copy=table["group"].isin(table["group"][trains]) & ~trains)
+    notes = [records.about, *_split_notes(records, is_generated)]
+    return replace(records, about=" ".join(notes).strip())

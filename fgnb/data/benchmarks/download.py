@@ -6,12 +6,12 @@
 __all__ = ["ARCHIVES", "Archive", "fetch", "download"]
 
 # %% ../../../nbs/data/benchmarks/download.ipynb #b0b321f0
-import gzip
 import shutil
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Sequence
+from gzip import BadGzipFile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,22 +26,15 @@ from ...settings import paths
 
 class Archive(NamedTuple):
     url: str  # a bare name if it cannot be downloaded
-    md5: str | None  # None if no sum is published
-    under: str = ""  # a folder to unpack it in, where it brings none of its own
+    md5: str | None  # None if no checksum is published
+    under: str = ""  # a folder to unpack it in, if it has no top-level folder
 
     @property
     def name(self) -> str:
         return self.url.rsplit("/", 1)[-1]
 
 
-_DAMAGED = (
-    ValueError,
-    EOFError,
-    tarfile.TarError,
-    zipfile.BadZipFile,
-    zlib.error,
-    gzip.BadGzipFile,
-)
+_CORRUPT = (ValueError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error, BadGzipFile)
 
 
 def _verify(archive: Archive, file: Path) -> None:
@@ -82,17 +75,17 @@ def _download(archive: Archive, home: Path, staging: Path) -> Path:
     return file.rename(home / archive.name)
 
 
-def _add(archive: Archive, owned: Path | None, home: Path, staging: Path) -> None:
-    file = owned
+def _fetch_archive(archive: Archive, local: Path | None, home: Path, staging: Path) -> None:
+    file = local
     try:
-        if owned:
-            _verify(archive, owned)
-        file = owned or _download(archive, home, staging)
+        if local:
+            _verify(archive, local)
+        file = local or _download(archive, home, staging)
         _unpack(archive, file, staging / archive.under)
-    except (OSError, *_DAMAGED) as error:
-        if owned:
-            raise UserError(f"Cannot use {owned} as {archive.name}: {error}") from None
-        if file and (archive.md5 or not isinstance(error, _DAMAGED)):
+    except (OSError, *_CORRUPT) as error:
+        if local:
+            raise UserError(f"Cannot use {local} as {archive.name}: {error}") from None
+        if file and (archive.md5 or not isinstance(error, _CORRUPT)):
             raise UserError(
                 f"Cannot unpack {file}, which is kept for the next try: {error}"
             ) from None
@@ -104,23 +97,23 @@ def _add(archive: Archive, owned: Path | None, home: Path, staging: Path) -> Non
 
 
 # %% ../../../nbs/data/benchmarks/download.ipynb #23893aa9
-def _owned(archives: Sequence[Archive], home: Path, given: Sequence[Path]) -> dict[Archive, Path]:
-    owned = {each: home / each.name for each in archives if (home / each.name).is_file()}
+def _on_disk(archives: Sequence[Archive], home: Path, given: Sequence[Path]) -> dict[Archive, Path]:
+    local = {each: home / each.name for each in archives if (home / each.name).is_file()}
     for file in given:
         if not file.is_file():
             raise UserError(f"There is no file '{file}'.")
-        fits = [each for each in archives if each.name == file.name or len(archives) == 1]
-        if not fits:
+        matches = [each for each in archives if each.name == file.name or len(archives) == 1]
+        if not matches:
             md5 = pooch.file_hash(str(file), "md5")
-            fits = [each for each in archives if each.md5 == md5]
-        if not fits:
+            matches = [each for each in archives if each.md5 == md5]
+        if not matches:
             raise UserError(f"{file} is none of {list_some([each.name for each in archives])}.")
-        owned[fits[0]] = file
-    if lacking := [each.name for each in archives if "/" not in each.url and each not in owned]:
+        local[matches[0]] = file
+    if missing := [each.name for each in archives if "/" not in each.url and each not in local]:
         raise UserError(
-            f"{list_some(lacking)} needs a login. Download it, and name it with --archive."
+            f"{list_some(missing)} needs a login. Download it, and name it with --archive."
         )
-    return owned
+    return local
 
 
 def fetch(archives: Sequence[Archive], home: Path, folder: str, given: Sequence[Path] = ()) -> Path:
@@ -130,13 +123,13 @@ def fetch(archives: Sequence[Archive], home: Path, folder: str, given: Sequence[
     """
     if (target := home / folder).exists():
         return target
-    owned, staging = _owned(archives, home, given), home / f".{target.name}.partial"
+    local, staging = _on_disk(archives, home, given), home / f".{target.name}.partial"
     with locked(home / f".{target.name}.lock", f"Another process is fetching {target}."):
         shutil.rmtree(staging, ignore_errors=True)  # of a process that was killed
         staging.mkdir()
         try:
             for archive in archives:
-                _add(archive, owned.get(archive), home, staging)
+                _fetch_archive(archive, local.get(archive), home, staging)
             if not (staging / folder).is_dir():
                 raise UserError(f"There is no folder {folder} in {archives[0].name}.")
             target.parent.mkdir(exist_ok=True)
@@ -155,70 +148,51 @@ _CARS_TEST = "https://raw.githubusercontent.com/nguyentruonglau/stanford-cars/ma
 _DOGS = "http://vision.stanford.edu/aditya86/ImageNetDogs"
 _VOC = "https://thor.robots.ox.ac.uk/pascal/VOC"
 _COCO = "http://images.cocodataset.org"
-
-
-def _loose(name: str, sums: dict[str, str]) -> list[Archive]:
-    """Archives that bring no folder of their own."""
-    return [Archive(url, md5, FOLDERS[name]) for url, md5 in sums.items()]
-
-
-# %% ../../../nbs/data/benchmarks/download.ipynb #bb61c06a
-ARCHIVES = {
-    "cub": [Archive(_CUB, "97eceeb196236b17998738112f37df78")],
-    "aircraft": [Archive(_AIRCRAFT, "d4acdd33327262359767eeaa97a4f732")],
-    "cars": [
-        *_loose(
-            "cars",
-            {
-                _DEVKIT: "c3b158d763b6e2245038c8ad08e45376",
-                f"{_CARS_TEST}/cars_test_annos_withlabels.mat": "b0a2b23655a3edd16d84508592a98d10",
-            },
-        ),
-        Archive(_CARS, None),
-    ],
-    "dogs": _loose(
-        "dogs",
-        {
-            f"{_DOGS}/lists.tar": "edbb9f16854ec66506b5f09b583e0656",
-            f"{_DOGS}/annotation.tar": "4298cc0031f6bc6e74612ac83b5988e2",
-            f"{_DOGS}/images.tar": "1bb1f2a596ae7057f99d7d75860002ef",
-        },
-    ),
-    "flowers": _loose(
-        "flowers",
-        {
-            f"{_OXFORD}/flowers/102/setid.mat": "a5357ecc9cb78c4bef273ce3793fc85c",
-            f"{_OXFORD}/flowers/102/imagelabels.mat": "e0620be6f572b9609742df49c70aed4d",
-            f"{_OXFORD}/flowers/102/102flowers.tgz": "52808999861908f626f3c1f4e79d11fa",
-        },
-    ),
-    "pets": _loose(
-        "pets",
-        {
-            f"{_OXFORD}/pets/data/annotations.tar.gz": "95a8c909bbe2e81eed6a22bccdf3f68f",
-            f"{_OXFORD}/pets/data/images.tar.gz": "5c4f3ee8e5d25df40f4fd59a7f44e54c",
-        },
-    ),
-    "voc2007": [
-        Archive(f"{_VOC}/voc2007/VOCtrainval_06-Nov-2007.tar", "c52e279531787c972589f7e41ab4ae64"),
-        Archive(f"{_VOC}/voc2007/VOCtest_06-Nov-2007.tar", "b6e924de25625d8de591ea690078ad9f"),
-    ],
-    "voc2012": [
-        Archive(f"{_VOC}/voc2012/VOCtrainval_11-May-2012.tar", "6cd6e144f989b92b3379bac3b3de84fd")
-    ],
-    "coco2014": _loose(
-        "coco2014",
-        {
-            f"{_COCO}/annotations/annotations_trainval2014.zip": "0a379cfc70b0e71301e0f377548639bd",
-            f"{_COCO}/zips/val2014.zip": "a3d79f5ed8d289b7a7554ce06a5782b3",
-            f"{_COCO}/zips/train2014.zip": "0da8c0bd3d6becc4dcb32757491aca88",
-        },
-    ),
-    "imagenet-loc": [Archive("imagenet-object-localization-challenge.zip", None)],
+_CHECKSUMS: dict[str, dict[str, str | None]] = {  # for each benchmark, the MD5 of each URL
+    "cub": {_CUB: "97eceeb196236b17998738112f37df78"},
+    "aircraft": {_AIRCRAFT: "d4acdd33327262359767eeaa97a4f732"},
+    "cars": {
+        _DEVKIT: "c3b158d763b6e2245038c8ad08e45376",
+        f"{_CARS_TEST}/cars_test_annos_withlabels.mat": "b0a2b23655a3edd16d84508592a98d10",
+        _CARS: None,
+    },
+    "dogs": {
+        f"{_DOGS}/lists.tar": "edbb9f16854ec66506b5f09b583e0656",
+        f"{_DOGS}/annotation.tar": "4298cc0031f6bc6e74612ac83b5988e2",
+        f"{_DOGS}/images.tar": "1bb1f2a596ae7057f99d7d75860002ef",
+    },
+    "flowers": {
+        f"{_OXFORD}/flowers/102/setid.mat": "a5357ecc9cb78c4bef273ce3793fc85c",
+        f"{_OXFORD}/flowers/102/imagelabels.mat": "e0620be6f572b9609742df49c70aed4d",
+        f"{_OXFORD}/flowers/102/102flowers.tgz": "52808999861908f626f3c1f4e79d11fa",
+    },
+    "pets": {
+        f"{_OXFORD}/pets/data/annotations.tar.gz": "95a8c909bbe2e81eed6a22bccdf3f68f",
+        f"{_OXFORD}/pets/data/images.tar.gz": "5c4f3ee8e5d25df40f4fd59a7f44e54c",
+    },
+    "voc2007": {
+        f"{_VOC}/voc2007/VOCtrainval_06-Nov-2007.tar": "c52e279531787c972589f7e41ab4ae64",
+        f"{_VOC}/voc2007/VOCtest_06-Nov-2007.tar": "b6e924de25625d8de591ea690078ad9f",
+    },
+    "voc2012": {f"{_VOC}/voc2012/VOCtrainval_11-May-2012.tar": "6cd6e144f989b92b3379bac3b3de84fd"},
+    "coco2014": {
+        f"{_COCO}/annotations/annotations_trainval2014.zip": "0a379cfc70b0e71301e0f377548639bd",
+        f"{_COCO}/zips/val2014.zip": "a3d79f5ed8d289b7a7554ce06a5782b3",
+        f"{_COCO}/zips/train2014.zip": "0da8c0bd3d6becc4dcb32757491aca88",
+    },
+    "imagenet-loc": {"imagenet-object-localization-challenge.zip": None},
 }
 
 
 # %% ../../../nbs/data/benchmarks/download.ipynb #f75abe4e
+def _archive(name: str, url: str) -> Archive:
+    lacks_folder = name in ("cars", "dogs", "flowers", "pets", "coco2014") and url != _CARS
+    return Archive(url, _CHECKSUMS[name][url], FOLDERS[name] if lacks_folder else "")
+
+
+ARCHIVES = {name: [_archive(name, url) for url in urls] for name, urls in _CHECKSUMS.items()}
+
+
 def download(name: str, into: Path | None = None, given: Sequence[Path] = ()) -> Records:
     """Fetch a benchmark, by default into the data folder, and check that it is whole."""
     if name not in ARCHIVES:
