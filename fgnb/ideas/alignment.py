@@ -11,10 +11,12 @@ from itertools import permutations
 import torch
 from torch import Tensor, nn
 
+from .bap import AllGather
+
 
 def likeness(vectors: Tensor) -> Tensor:
-    """The `(..., N, N)` dot products of `(..., N, D)` vectors, over the largest of them."""
-    # Not a matrix product, which autocast would round to 8 bits: orders often differ by less.
+    """The `(..., N, N)` dot products of `(..., N, D)` vectors, divided by their maximum."""
+    # Not a matrix product, which autocast rounds to 8 bits: the scores often differ by less.
     graph = (vectors.float()[..., :, None, :] * vectors.float()[..., None, :, :]).sum(dim=-1)
     return graph / graph.amax(dim=(-2, -1), keepdim=True).clamp(min=1e-30)
 
@@ -32,7 +34,7 @@ def reorder(parts: Tensor, order: Tensor) -> Tensor:
 
 # %% ../../nbs/ideas/alignment.ipynb #c17b6529
 class Aligner(nn.Module):
-    """Orders `num_parts` vectors of `width` features like its centres, which learn in training."""
+    """Orders `num_parts` vectors of `width` features to match centres, a running mean of them."""
 
     orders: Tensor
     centres: Tensor
@@ -44,7 +46,7 @@ class Aligner(nn.Module):
         self.register_buffer("orders", orders, persistent=False)
         self.register_buffer("centres", torch.zeros(num_parts, width))
         self.register_buffer("seen", torch.tensor(0))
-        self.whole_batch = nn.Identity()  # where several processes put their shares together
+        self.whole_batch = AllGather()
 
     def forward(self, parts: Tensor) -> Tensor:
         """For `(B, N, width)` parts, the `(B, N)` index of the part that belongs in each slot."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torchvision.ops import box_iou
 
 
 class Level(NamedTuple):
@@ -46,18 +47,14 @@ def make_anchors(scale: float = 1.0, levels: int = 3) -> Tensor:
 # %% ../../nbs/ideas/anchors.ipynb #6bf894ee
 def overlaps(boxes: Tensor, threshold: float = 0.25) -> Tensor:
     """An `(A, A)` table: whether the IoU of two `xyxy` boxes is at least `threshold`."""
-    low = torch.maximum(boxes[:, None, :2], boxes[None, :, :2])
-    high = torch.minimum(boxes[:, None, 2:], boxes[None, :, 2:])
-    shared = (high - low).clamp(min=0).prod(dim=2)
-    area = shared.diagonal()
-    return shared >= threshold * (area[:, None] + area[None, :] - shared)
+    return box_iou(boxes, boxes).nan_to_num(1) >= threshold  # two empty boxes count as equal
 
 
 # %% ../../nbs/ideas/anchors.ipynb #6fbf0376
 def nms(scores: Tensor, overlapping: Tensor, keep: int) -> Tensor:
     """The `(B, keep)` indices, best first, that greedy NMS picks from `(B, A)` scores.
 
-    Should every anchor be discarded before the end, the remaining picks are anchor 0.
+    If every anchor is suppressed before the end, the remaining picks are anchor 0.
     """
     remaining = scores.detach()
     picks = []

@@ -23,33 +23,33 @@ from torch import Tensor
 
 
 def map_probabilities(attention_maps: Tensor) -> Tensor:
-    """The `(B, M)` chances of `(B, M, h, w)` maps. If all are dark, they are equal."""
+    """The `(B, M)` sampling probabilities of `(B, M, h, w)` maps; uniform if all are zero."""
     weights = attention_maps.float().mean(dim=(2, 3)).sqrt() + 1e-20
     return weights / weights.sum(dim=1, keepdim=True)
 
 
 def draw_part(attention_maps: Tensor) -> Tensor:
-    """The number of one map for each photo."""
-    chances = map_probabilities(attention_maps.detach())
-    return (-torch.rand_like(chances).log() / chances).argmin(dim=1)
+    """Sample the index of one attention map for each photo."""
+    probabilities = map_probabilities(attention_maps.detach())
+    return (-torch.rand_like(probabilities).log() / probabilities).argmin(dim=1)
 
 
 def draw_map(attention_maps: Tensor) -> Tensor:
-    """One `(B, h, w)` map for each photo."""
-    winners = draw_part(attention_maps)
-    return attention_maps.detach()[torch.arange(len(winners), device=winners.device), winners]
+    """Sample one attention map for each photo: `(B, h, w)`."""
+    indices = draw_part(attention_maps)
+    return attention_maps.detach()[torch.arange(len(indices), device=indices.device), indices]
 
 
 # %% ../../nbs/ideas/attention_augmentation.ipynb #7667ff51
 def enlarge(maps: Tensor, side: int) -> Tensor:
-    """`(B, h, w)` maps as `(B, side, side)`, bilinearly."""
+    """Resize `(B, h, w)` maps to `(B, side, side)` by bilinear interpolation."""
     return F.interpolate(maps.float()[:, None], side, mode="bilinear")[:, 0]
 
 
 def select(maps: Tensor, threshold: Tensor | float) -> Tensor:
     """Where `(B, S, S)` maps reach `threshold`, a number or `(B, 1, 1)`, times their peak."""
-    peak, floor = maps.amax(dim=(1, 2), keepdim=True), maps.amin(dim=(1, 2), keepdim=True)
-    return (maps >= threshold * peak) & (peak - floor > 1e-5 * peak)  # more than rounding
+    peak, minimum = maps.amax(dim=(1, 2), keepdim=True), maps.amin(dim=(1, 2), keepdim=True)
+    return (maps >= threshold * peak) & (peak - minimum > 1e-5 * peak)  # not constant
 
 
 # %% ../../nbs/ideas/attention_augmentation.ipynb #7aa321fe
@@ -57,22 +57,22 @@ def enclose(masks: Tensor, margin: float) -> Tensor:
     """The `(B, 4)` `xyxy` boxes around `(B, S, S)` masks, in pixels as `crop_boxes` takes them."""
     side = masks.shape[-1]
     used = torch.stack([masks.amax(dim=1), masks.amax(dim=2)], dim=1)  # (B, 2, S): columns, rows
-    places = torch.arange(side, device=masks.device) / side
-    found = used.amax(dim=2)
-    first = torch.where(found, torch.where(used, places, 1).amin(dim=2) - margin, 0)
-    last = torch.where(found, torch.where(used, places, 0).amax(dim=2) + margin, 1)
+    positions = torch.arange(side, device=masks.device) / side
+    nonempty = used.amax(dim=2)
+    first = torch.where(nonempty, torch.where(used, positions, 1).amin(dim=2) - margin, 0)
+    last = torch.where(nonempty, torch.where(used, positions, 0).amax(dim=2) + margin, 1)
     return torch.cat([first * (side - 1), last * (side - 1) + 1], dim=1)  # fraction 1: last pixel
 
 
 # %% ../../nbs/ideas/attention_augmentation.ipynb #fa896a90
-def _draw_mask(attention_maps: Tensor, side: int, middle: float, spread: float) -> Tensor:
+def _sample_mask(attention_maps: Tensor, side: int, threshold: float, jitter: float) -> Tensor:
     chosen = enlarge(draw_map(attention_maps), side)
-    return select(chosen, middle + spread * (2 * torch.rand_like(chosen[:, :1, :1]) - 1))
+    return select(chosen, threshold + jitter * (2 * torch.rand_like(chosen[:, :1, :1]) - 1))
 
 
 def crop_regions(attention_maps: Tensor, side: int, guided: bool = True) -> Tensor:
     """`(B, 4)` boxes to enlarge, in an image of `side` pixels."""
-    boxes = enclose(_draw_mask(attention_maps, side, 0.5, 0.1), margin=0.1)
+    boxes = enclose(_sample_mask(attention_maps, side, 0.5, 0.1), margin=0.1)
     if guided:
         return boxes
     sizes = boxes[:, 2:] - boxes[:, :2]
@@ -84,7 +84,7 @@ def drop_masks(
     attention_maps: Tensor, side: int, guided: bool = True, threshold: float = 0.35
 ) -> Tensor:
     """`(B, side, side)` masks, true on the pixels to hide."""
-    masks = _draw_mask(attention_maps, side, threshold, 0.15)
+    masks = _sample_mask(attention_maps, side, threshold, 0.15)
     if guided:
         return masks
     sizes = masks.sum(dim=(1, 2)).sqrt().round()[:, None, None]
@@ -96,13 +96,13 @@ def drop_masks(
 
 # %% ../../nbs/ideas/attention_augmentation.ipynb #8a57e1cc
 def drop_feature(vectors: Tensor, attention_maps: Tensor) -> Tensor:
-    """`(B, M * D)` unit vectors without one drawn part, scaled to unit length again."""
+    """`(B, M * D)` unit vectors with one sampled part set to zero, normalised again."""
     parts = torch.arange(attention_maps.shape[1], device=vectors.device)
     kept = (parts != draw_part(attention_maps)[:, None])[..., None]
     return F.normalize((vectors.unflatten(1, (len(parts), -1)) * kept).flatten(1), dim=1)
 
 
 def total_variation(attention_maps: Tensor) -> Tensor:
-    """The differences between neighbouring cells of `(B, M, h, w)` maps, over the cells' sum."""
+    """The total variation of `(B, M, h, w)` maps, divided by the sum of their values."""
     maps = attention_maps.float()
     return (maps.diff(dim=2).abs().sum() + maps.diff(dim=3).abs().sum()) / (maps.sum() + 1e-6)

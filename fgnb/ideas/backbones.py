@@ -38,7 +38,7 @@ def _create(name: str, pretrained: bool, **options: Any) -> Any:
     was_disabled, hub.disabled = hub.disabled, True  # twenty lines of retries would bury the error
     try:
         return timm.create_model(name, pretrained, **options)
-    except Exception as error:  # the hub, the network and the disk each have their own kinds
+    except Exception as error:  # the hub, the network and the disk raise different types
         reason = str(error).strip().partition("\n")[0]
         if not pretrained:
             raise UserError(f"Cannot build the backbone '{name}': {reason}") from None
@@ -56,33 +56,29 @@ _PRETRAINING |= dict.fromkeys(["in21k", "in22k"], "ImageNet-21k")
 
 
 def pretraining(weights: str | None) -> str:
-    """The data that weights were trained on. A tag that names any other is given as it is."""
+    """The data sets that the weights were pretrained on, or their tag if it is not recognised."""
     if not weights:
         return "none"
     tag = weights.partition(".")[2]
     words = re.sub(r"^(tv2?|fb|ms|sw|ra\d?|augreg|a\d)_|_ft(?=_)", "", tag).split("_")
-    return (
-        ", then ".join(map(_PRETRAINING.__getitem__, words)) if {*words} <= {*_PRETRAINING} else tag
-    )
+    datasets = [_PRETRAINING.get(word, "") for word in words]
+    return ", then ".join(datasets) if all(datasets) else tag
 
 
 # %% ../../nbs/ideas/backbones.ipynb #bcb6bd1d
 def _first_layers(net: Any, stride: int, count: int) -> list[nn.Module]:
-    """The modules up to the end of a timm network's first `count` stages, or of a `stride`."""
-    ends = {
-        stage["module"].replace(".", "_")  # timm flattens some names so
-        for number, stage in enumerate(net.feature_info.info)
-        if number < count or stage["reduction"] <= stride
+    """The modules of a timm network's first `count` stages, and of those up to a `stride`."""
+    stage_ends = {
+        stage["module"].replace(".", "_")  # as in timm's flattened module names
+        for index, stage in enumerate(net.feature_info.info)
+        if index < count or stage["reduction"] <= stride
     }
-    modules = dict(net.named_modules())
-    found = [
-        m for name, m in modules.items() if name.removeprefix("model.").replace(".", "_") in ends
-    ]
-    if not found:
-        return []
-    ordered = list(modules.values())
-    late = set(ordered[ordered.index([*found[-1].modules()][-1]) + 1 :])
-    return [module for module in ordered if late.isdisjoint(module.modules())]
+    modules, end = list(net.modules()), 0
+    for name, module in net.named_modules():
+        if name.removeprefix("model.").replace(".", "_") in stage_ends:
+            end = modules.index([*module.modules()][-1]) + 1
+    later = set(modules[end:])
+    return [module for module in modules if later.isdisjoint(module.modules())]
 
 
 # %% ../../nbs/ideas/backbones.ipynb #30b7ba53
@@ -95,7 +91,7 @@ def is_layer_normed(name: str) -> bool:
     return is_model_in_modules(name, families)
 
 
-def _transformer(name: str, pretrained: bool, stages: tuple[int, ...]) -> Any:
+def _create_transformer(name: str, pretrained: bool, stages: tuple[int, ...]) -> Any:
     net = _create(name, pretrained, dynamic_img_size=True)
     net.feature_info = FeatureInfo(net.feature_info, tuple(net.prune_intermediate_layers(stages)))
     if isinstance(net.norm, nn.Identity):  # it was in the head
@@ -103,36 +99,37 @@ def _transformer(name: str, pretrained: bool, stages: tuple[int, ...]) -> Any:
     return net
 
 
-def _whole_patches(images: Tensor, patch: int) -> Tensor:
-    """The images at the nearest size that patches of that side fill exactly."""
-    whole = [max(round(side / patch), 1) * patch for side in images.shape[2:]]
-    fits = whole == list(images.shape[2:])
-    return images if fits else F.interpolate(images, whole, mode="bilinear")
+def _resize_to_patches(images: Tensor, patch: int) -> Tensor:
+    """Resize the images to the nearest multiple of the patch size."""
+    size = [max(round(side / patch), 1) * patch for side in images.shape[2:]]
+    fits = size == list(images.shape[2:])
+    return images if fits else F.interpolate(images, size, mode="bilinear")
 
 
 def _token_maps(net: Any, images: Tensor, strides: list[int]) -> list[Tensor]:
     size, patch = images.shape[2:], net.feature_info.reduction()[-1]
-    images = _whole_patches(images, patch)
+    images = _resize_to_patches(images, patch)
     blocks = net.feature_info.out_indices
-    found = net.forward_intermediates(
+    outputs = net.forward_intermediates(
         images, blocks, return_prefix_tokens=True, norm=True, intermediates_only=True
     )
     maps = []
-    for cells, stride in zip(found, strides, strict=True):
+    for features, stride in zip(outputs, strides, strict=True):
         if net.num_prefix_tokens:
-            cells, others = cells  # (B, D, h, w) and (B, tokens, D)
-            cells = torch.cat([cells, others[:, 0, :, None, None].expand_as(cells)], dim=1)
+            patches, prefix = features  # (B, D, h, w) and (B, tokens, D)
+            features = torch.cat([patches, prefix[:, 0, :, None, None].expand_as(patches)], dim=1)
         if stride != patch:
-            cells = F.interpolate(cells, [-(-side // stride) for side in size], mode="bilinear")
-        maps.append(cells)
+            grid = [-(-side // stride) for side in size]  # rounded up
+            features = F.interpolate(features, grid, mode="bilinear")
+        maps.append(features)
     return maps
 
 
 # %% ../../nbs/ideas/backbones.ipynb #365687b2
 class Backbone(nn.Module):
-    """A timm network that gives the maps of some `stages`. The last has `channels` features.
+    """A timm network that returns the feature maps of `stages`. The last has `channels` channels.
 
-    With `raw`, a transformer's or a ConvNeXt's maps are left as timm gives them.
+    With `raw`, a transformer's or a ConvNeXt's maps are timm's, with no post-processing.
     """
 
     mean: Tensor
@@ -149,31 +146,31 @@ class Backbone(nn.Module):
         raw: bool = False,
     ) -> None:
         super().__init__()
-        self.tokens = not raw and is_model_in_modules(name, TRANSFORMERS)
-        self.standardises = not raw and not self.tokens and is_layer_normed(name)
-        self.swin = not raw and is_model_in_modules(name, ["swin_transformer"])
-        if self.tokens:
-            net = _transformer(name, pretrained, stages)
+        self.is_vit = not raw and is_model_in_modules(name, TRANSFORMERS)
+        self.needs_norm = not raw and not self.is_vit and is_layer_normed(name)
+        self.is_swin = not raw and is_model_in_modules(name, ["swin_transformer"])
+        if self.is_vit:
+            net = _create_transformer(name, pretrained, stages)
         else:
-            any_size = {"strict_img_size": False} if self.swin else {}
-            net = _create(name, pretrained, features_only=True, out_indices=stages, **any_size)
+            options = {"strict_img_size": False} if self.is_swin else {}
+            net = _create(name, pretrained, features_only=True, out_indices=stages, **options)
         self.net = net
 
         layers = _first_layers(net, frozen_stride, frozen_stages)
-        if layers and self.tokens:  # the positions and the class token belong to no layer
+        if layers and self.is_vit:  # position embeddings and the class token are in no layer
             for parameter in net.parameters(recurse=False):
                 parameter.requires_grad_(False)
         layers += [m for m in net.modules() if frozen_norm and isinstance(m, nn.BatchNorm2d)]
         self.frozen = [layer.requires_grad_(False).eval() for layer in layers]
 
-        copies = 2 if self.tokens and net.num_prefix_tokens else 1
+        copies = 2 if self.is_vit and net.num_prefix_tokens else 1
         self.stage_channels = [copies * count for count in net.feature_info.channels()]
         self.channels = self.stage_channels[-1]
         self.strides: list[int] = net.feature_info.reduction()
-        if self.tokens and len(stages) > 1:
-            self.strides = [32 >> back for back in reversed(range(len(stages)))]
-        last = getattr(net, "output_fmt", None) == "NHWC"  # as Swin gives its maps
-        self.channels_first = Permute([0, 3, 1, 2]) if last else nn.Identity()
+        if self.is_vit and len(stages) > 1:
+            self.strides = [32 // 2**depth for depth in reversed(range(len(stages)))]
+        channels_last = getattr(net, "output_fmt", None) == "NHWC"  # as in Swin
+        self.channels_first = Permute([0, 3, 1, 2]) if channels_last else nn.Identity()
         for statistic in ("mean", "std"):
             values = net.pretrained_cfg[statistic]
             self.register_buffer(statistic, torch.tensor(values).view(3, 1, 1))
@@ -185,18 +182,18 @@ class Backbone(nn.Module):
         return self
 
     def normalise(self, images: Tensor) -> Tensor:
-        """`(B, 3, H, W)` pixels in [0, 1], as the weights expect them."""
-        blank = torch.zeros_like(images[:1])  # in their layout, which makes the loops below long
-        return (images - (blank + self.mean)).div_(blank + self.std)
+        """Normalise `(B, 3, H, W)` pixels in [0, 1] by the pretraining mean and deviation."""
+        zeros = torch.zeros_like(images[:1])  # same memory format, so the arithmetic vectorises
+        return (images - (zeros + self.mean)).div_(zeros + self.std)
 
     def maps(self, normalised: Tensor) -> list[Tensor]:
         """A feature map for each stage, shallow first."""
-        if self.tokens:
+        if self.is_vit:
             maps = _token_maps(self.net, normalised, self.strides)
         else:
-            maps = self.net(_whole_patches(normalised, 4) if self.swin else normalised)
+            maps = self.net(_resize_to_patches(normalised, 4) if self.is_swin else normalised)
         maps = [self.channels_first(features) for features in maps]
-        if self.standardises:
+        if self.needs_norm:
             return [F.layer_norm(m.movedim(1, 3), m.shape[1:2]).movedim(3, 1) for m in maps]
         return maps
 

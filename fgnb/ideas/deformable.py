@@ -26,14 +26,14 @@ class Deformable(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, features: Tensor) -> Tensor:
-        tensors = features.float(), self.offsets(features).float(), self.weight
-        moved = deform_conv2d(*tensors, stride=self.stride, padding=(1, 1))  # has no bfloat16
-        return moved.to(features.dtype)
+        inputs = features.float(), self.offsets(features).float(), self.weight
+        output = deform_conv2d(*inputs, stride=self.stride, padding=(1, 1))  # no bfloat16 kernel
+        return output.to(features.dtype)
 
 
 # %% ../../nbs/ideas/deformable.ipynb #50e6bb9e
 def deform(network: nn.Module) -> None:
-    """Make those convolutions of a timm ResNet deformable, in place."""
+    """Make a timm ResNet deformable in place: `layer4`, and the last block of layers 2 and 3."""
     stages = [list(getattr(network, f"layer{number}", [None])) for number in (2, 3, 4)]
     for block in [stages[0][-1], stages[1][-1], *stages[2]]:
         if not isinstance(block, BasicBlock | Bottleneck):

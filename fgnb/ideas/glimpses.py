@@ -25,7 +25,7 @@ def region_sizes(sides: Sequence[float], ratios: Sequence[float]) -> Tensor:
 
 
 def to_fractions(locations: Tensor) -> Tensor:
-    """Locations as fractions of the view's side. One that lies outside moves to the edge."""
+    """Locations as fractions of the view's side. Those outside are clamped to the edge."""
     return (locations.clamp(-1, 1) + 1) / 2
 
 
@@ -37,11 +37,11 @@ def regions_around(locations: Tensor, sizes: Tensor) -> Tensor:
 
 # %% ../../nbs/ideas/glimpses.ipynb #00817426
 def _bin_weights(start: Tensor, end: Tensor, cells: int, bins: int, points: int) -> Tensor:
-    """`(..., bins, cells)`: how much each bin between two fractions takes of each cell."""
+    """`(..., bins, cells)`: each cell's weight in each bin between `start` and `end`."""
     steps = (torch.arange(bins * points, device=start.device) + 0.5) / (bins * points)
-    places = (torch.lerp(start[..., None], end[..., None], steps) * cells - 0.5).clamp(0, cells - 1)
-    shares = (1 - (places[..., None] - torch.arange(cells, device=start.device)).abs()).relu()
-    return shares.unflatten(-2, (bins, points)).mean(dim=-2)
+    coords = (torch.lerp(start[..., None], end[..., None], steps) * cells - 0.5).clamp(0, cells - 1)
+    weights = (1 - (coords[..., None] - torch.arange(cells, device=start.device)).abs()).relu()
+    return weights.unflatten(-2, (bins, points)).mean(dim=-2)
 
 
 def pool_regions(features: Tensor, boxes: Tensor, bins: int, points: int = 8) -> Tensor:
@@ -55,7 +55,7 @@ def pool_regions(features: Tensor, boxes: Tensor, bins: int, points: int = 8) ->
 
 # %% ../../nbs/ideas/glimpses.ipynb #e97c8189
 def five_windows(share: float, like: Tensor) -> Tensor:
-    """The centre and the corners, as `(5, 4)` fractions of a square that each covers `share` of."""
+    """The centre and corner crops of a unit square: `(5, 4)` boxes whose side is `share`."""
     index = torch.arange(-1, 4, device=like.device)[:, None]
     corners = torch.cat([index % 2, index // 2], dim=1)
     starts = torch.where(index < 0, 0.5, corners) * (1 - share)

@@ -26,16 +26,15 @@ from torch import Tensor, nn
 
 from .precision import Float32Linear, without_autocast
 
-FAR = 1e4  # the squared distance to a spare slot. Infinity would make gradients NaN.
+FAR = 1e4  # the squared distance to an unused mode. Infinity would make gradients NaN.
 
 
 def squared_distances(embeddings: Tensor, representatives: Tensor) -> Tensor:
     """`(..., N, K)`, between `(..., e)` and `(N, K, e)` vectors, all scaled to unit length."""
     with without_autocast(embeddings):
-        lengths = representatives.norm(dim=2)  # to divide by: cheaper than a scaled copy
-        dots = torch.einsum(
-            "...e,nke->...nk", F.normalize(embeddings.float(), dim=-1), representatives
-        )
+        lengths = representatives.norm(dim=2)  # dividing later avoids a normalised copy
+        normalised = F.normalize(embeddings.float(), dim=-1)
+        dots = torch.einsum("...e,nke->...nk", normalised, representatives)
     return (2 - 2 * dots / lengths.clamp(min=1e-12)).clamp(min=0).masked_fill(lengths == 0, FAR)
 
 
@@ -58,29 +57,29 @@ def margin_loss(distances: Tensor, labels: Tensor, margin: float, squared: bool)
     """The loss of each item, from squared distances. A label of -1, the background, costs 0."""
     nearest = distances.amin(dim=-1)  # (..., N)
     if not squared:
-        nearest = nearest.clamp(min=1e-7).sqrt()  # the root has no slope at 0
-    own = labels[..., None] == torch.arange(nearest.shape[-1], device=labels.device)
-    gap = (nearest * own).sum(dim=-1) - nearest.masked_fill(own, FAR).amin(dim=-1)
+        nearest = nearest.clamp(min=1e-7).sqrt()  # the gradient is infinite at 0
+    is_target = labels[..., None] == torch.arange(nearest.shape[-1], device=labels.device)
+    gap = (nearest * is_target).sum(dim=-1) - nearest.masked_fill(is_target, FAR).amin(dim=-1)
     return (gap + margin).relu() * (labels >= 0)
 
 
 # %% ../../nbs/ideas/mixture.ipynb #40b74398
 def centres(embeddings: Tensor, count: int) -> Tensor:
     """The unit k-means centres of `(n, e)` embeddings: `count`, unless fewer are distinct."""
-    units = F.normalize(embeddings.float())
+    normalised = F.normalize(embeddings.float())
     if count == 1:
-        return F.normalize(units.mean(dim=0, keepdim=True))
-    if len(distinct := units.unique(dim=0)) <= count:
+        return F.normalize(normalised.mean(dim=0, keepdim=True))
+    if len(distinct := normalised.unique(dim=0)) <= count:
         return distinct
-    from sklearn.cluster import KMeans  # a second to import, and not needed to predict
+    from sklearn.cluster import KMeans  # slow to import, and not needed to predict
 
-    found = KMeans(count, random_state=0).fit(units.cpu().numpy()).cluster_centers_
-    return F.normalize(units.new_tensor(found))
+    means = KMeans(count, random_state=0).fit(normalised.cpu().numpy()).cluster_centers_
+    return F.normalize(normalised.new_tensor(means))
 
 
 # %% ../../nbs/ideas/mixture.ipynb #c09be080
 class Centring(nn.Module):
-    """Subtracts their mean from the first `width` of `(M, D)` features."""
+    """Centres the first `width` of `(M, D)` features, by a running mean in evaluation."""
 
     mean: Tensor
 
@@ -105,7 +104,7 @@ class Geometry:
     background: bool = False
     sharpness: float = 15  # with a background, logits are this times the scores; if 0, their logs
     examples_per_mode: int = 1  # of a class that is added later
-    novel_variance: float = 1  # of such a class's modes, over that of the trained ones
+    novel_variance: float = 1  # of such a class's modes, relative to the trained ones
     margin_weight: float = 1
 
 
@@ -135,12 +134,12 @@ class MixtureHead(nn.Module):
         return self.logits(self.distances(features))
 
     def losses(self, features: Tensor, labels: Tensor, smoothing: float = 0) -> dict[str, Tensor]:
-        """Each term for each of `(M, D)` features. The background's label is -1."""
+        """The unreduced loss terms for `(M, D)` features. The background's label is -1."""
         distances, geometry = self.distances(features), self.geometry
-        logits, columns = self.logits(distances), labels + int(geometry.background)
+        logits, targets = self.logits(distances), labels + int(geometry.background)
         margins = margin_loss(distances, labels, geometry.margin, geometry.squared)
         return {
-            "class": F.cross_entropy(logits, columns, reduction="none", label_smoothing=smoothing),
+            "class": F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing),
             "margin": geometry.margin_weight * margins,
         }
 
@@ -158,8 +157,8 @@ class MixtureHead(nn.Module):
         """Move the representatives of each class in `labels` to the centres of its embeddings."""
         embeddings, count = self.embed(features.float()), self.representatives.shape[1]
         for label in labels.unique():
-            found = centres(embeddings[labels == label], count)
-            self.representatives[label] = found.repeat(count, 1)[:count]
+            means = centres(embeddings[labels == label], count)
+            self.representatives[label] = means.repeat(count, 1)[:count]
 
 
 # %% ../../nbs/ideas/mixture.ipynb #9eb63693
@@ -167,13 +166,12 @@ class LinearHead(Float32Linear):
     """From `(..., D)` features to `(..., 1 + N)` logits, the background's first."""
 
     def losses(self, features: Tensor, labels: Tensor, smoothing: float = 0) -> dict[str, Tensor]:
-        logits, columns = self(features), labels + 1
-        return {
-            "class": F.cross_entropy(logits, columns, reduction="none", label_smoothing=smoothing)
-        }
+        logits, targets = self(features), labels + 1
+        loss = F.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+        return {"class": loss}
 
 
 # %% ../../nbs/ideas/mixture.ipynb #1becc337
 def new_representatives(classes: int, modes: int, width: int) -> Tensor:
-    """`(N, K, e)` random starting points."""
+    """`(N, K, e)` randomly initialised representatives."""
     return 0.1 * torch.randn(classes, 1, width) + 0.05 * torch.randn(1, modes, width)

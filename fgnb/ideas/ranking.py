@@ -6,6 +6,7 @@
 __all__ = ["true_class_confidence", "pointwise_loss", "ranking_loss", "listwise_loss"]
 
 # %% ../../nbs/ideas/ranking.ipynb #a46922c6
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -32,6 +33,5 @@ def ranking_loss(scores: Tensor, confidence: Tensor, margin: float = 1.0) -> Ten
 # %% ../../nbs/ideas/ranking.ipynb #9017c20d
 def listwise_loss(scores: Tensor, confidence: Tensor) -> Tensor:
     """Cross-entropy from `(B, M)` confidences, scaled to sum to one, to the softmax of scores."""
-    weights = confidence.detach() + 1e-30  # a list of zeros becomes a tie
-    target = weights / weights.sum(dim=1, keepdim=True)
-    return -(target * scores.log_softmax(dim=1)).sum(dim=1).mean()
+    weights = confidence.detach() + 1e-30  # all zeros give a uniform target
+    return F.cross_entropy(scores, weights / weights.sum(dim=1, keepdim=True))

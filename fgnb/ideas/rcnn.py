@@ -6,7 +6,7 @@
 __all__ = ["CODER", "Pyramid", "Proposer", "RegionReader", "match", "hardest"]
 
 # %% ../../nbs/ideas/rcnn.ipynb #63d4f04e
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,12 +16,13 @@ from torchvision.models.detection.faster_rcnn import TwoMLPHead
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import AnchorGenerator, RegionProposalNetwork, RPNHead
 from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign, box_area, box_iou
+from torchvision.ops.boxes import clip_boxes_to_image
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
 from .glimpses import pool_regions
 from .precision import Float32Linear, without_autocast
 
-CODER = BoxCoder(weights=(10, 10, 5, 5))  # one over the usual deviations of x, y, width and height
+CODER = BoxCoder(weights=(10, 10, 5, 5))  # 1 / standard deviation of x, y, width and height
 
 
 class Pyramid(NamedTuple):
@@ -36,9 +37,7 @@ class _FloatRPNHead(RPNHead):
             return [*map(self.cls_logits, hidden)], [*map(self.bbox_pred, hidden)]
 
 
-def _proposal_network(
-    anchors: nn.Module, head: nn.Module, count: int, before_nms: int
-) -> RegionProposalNetwork:
+def _make_rpn(anchors: nn.Module, head: nn.Module, count: int, times: int = 1) -> Any:
     return RegionProposalNetwork(
         anchors,
         head,
@@ -46,50 +45,42 @@ def _proposal_network(
         bg_iou_thresh=0.3,
         batch_size_per_image=256,
         positive_fraction=0.5,
-        pre_nms_top_n=dict.fromkeys(["training", "testing"], before_nms),  # a level
-        post_nms_top_n=dict.fromkeys(["training", "testing"], count),
+        pre_nms_top_n=dict.fromkeys(["training", "testing"], times * max(count, 200)),  # per level
+        post_nms_top_n=dict.fromkeys(["training", "testing"], times * count),
         nms_thresh=0.7,
     )
 
 
 class Proposer(nn.Module):
-    """From a pyramid to `count` boxes that may hold an object. `sides` are its levels' anchors'."""
+    """A region proposal network that gives `count` boxes. `sides` is each level's anchor size."""
 
     def __init__(self, width: int, sides: list[float], count: int) -> None:
         super().__init__()
-        self.count, self.before_nms = count, max(count, 200)
+        self.count = count
         anchors = AnchorGenerator(tuple((side,) for side in sides), ((0.5, 1, 2),) * len(sides))
-        self.rpn = _proposal_network(anchors, _FloatRPNHead(width, 3), count, self.before_nms)
+        self.rpn = _make_rpn(anchors, _FloatRPNHead(width, 3), count)
 
     def forward(
         self, images: Tensor, pyramid: Pyramid, truth: Tensor | None = None, times: int = 1
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """`(B, count, 4)` proposals, and in training the losses, for `(B, M, 4)` true boxes.
 
-        In both, boxes of zeros fill the places that are left over. A long photo may ask for some
-        `times` as many proposals.
+        Both are padded with boxes of zeros. `times` multiplies the count, for an elongated photo.
         """
         targets = None if truth is None else [{"boxes": t[box_area(t) > 0]} for t in truth]
         sizes = [images.shape[2:]] * len(images)
         rpn, count = self.rpn, times * self.count
         if times > 1:
-            rpn = _proposal_network(
-                rpn.anchor_generator, rpn.head, count, times * self.before_nms
-            ).eval()
-        found, losses = rpn(ImageList(images, sizes), pyramid.levels, targets)
-        boxes = torch.stack([F.pad(each, (0, 0, 0, count - len(each))) for each in found])
+            rpn = _make_rpn(rpn.anchor_generator, rpn.head, self.count, times).eval()
+        proposals, losses = rpn(ImageList(images, sizes), pyramid.levels, targets)
+        boxes = torch.stack([F.pad(each, (0, 0, 0, count - len(each))) for each in proposals])
         names = {"loss_objectness": "objectness", "loss_rpn_box_reg": "proposal"}
         return boxes, {names[key]: value for key, value in losses.items()}
 
 
 # %% ../../nbs/ideas/rcnn.ipynb #347221e4
-def _corner(images: Tensor) -> Tensor:
-    """The images' width, height, width and height."""
-    return images.new_tensor(images.shape[:1:-1] * 2)
-
-
 class RegionReader(nn.Module):
-    """From a backbone's maps to a pyramid, and from boxes to `width` features and a correction."""
+    """The feature pyramid, the RoI head that gives `width` features, and box regression."""
 
     def __init__(
         self, channels: list[int], pyramid_width: int, bins: int, width: int, shortcut: float = 0
@@ -110,28 +101,30 @@ class RegionReader(nn.Module):
 
     def forward(self, images: Tensor, pyramid: Pyramid, boxes: Tensor) -> Tensor:
         """The `(B, R, width)` features of `(B, R, 4)` boxes."""
-        cut = self.align(pyramid.levels, list(boxes), [images.shape[2:]] * len(images))
-        features = self.dense(cut)
+        pooled = self.align(pyramid.levels, list(boxes), [images.shape[2:]] * len(images))
+        features = self.dense(pooled)
         if self.shortcut:
+            height, width = images.shape[2:]
+            fractions = boxes / images.new_tensor([width, height, width, height])
             with without_autocast(boxes):
-                means = pool_regions(pyramid.last, boxes / _corner(images), bins=1, points=4)
+                means = pool_regions(pyramid.last, fractions, bins=1, points=4)
             means = means.flatten(2).flatten(0, 1)
             features = torch.cat([features.float(), self.shortcut * means], dim=1)
         return features.unflatten(0, boxes.shape[:2])
 
-    def _steps(self, features: Tensor) -> Tensor:
+    def _deltas(self, features: Tensor) -> Tensor:
         return self.correction(features[..., : self.correction.in_features])
 
     def corrected(self, features: Tensor, boxes: Tensor, images: Tensor) -> Tensor:
-        """The boxes after correction, within the images."""
-        steps = self._steps(features).flatten(0, 1)
-        moved = CODER.decode_single(steps, boxes.flatten(0, 1)).view_as(boxes)
-        return moved.clamp(min=0).minimum(_corner(images))
+        """The boxes after box regression, clipped to the images."""
+        deltas = self._deltas(features).flatten(0, 1)
+        decoded = CODER.decode_single(deltas, boxes.flatten(0, 1)).view_as(boxes)
+        return clip_boxes_to_image(decoded, images.shape[2:])
 
     def box_loss(self, features: Tensor, boxes: Tensor, truth: Tensor) -> Tensor:
-        """Smooth L1 for each of `(M, 4)` boxes, between its correction and the right one."""
-        steps, wanted = self._steps(features), CODER.encode_single(truth, boxes)
-        return F.smooth_l1_loss(steps, wanted, reduction="none").sum(dim=1)
+        """The smooth L1 loss of each of `(M, 4)` boxes, between predicted and target deltas."""
+        deltas, targets = self._deltas(features), CODER.encode_single(truth, boxes)
+        return F.smooth_l1_loss(deltas, targets, reduction="none").sum(dim=1)
 
 
 # %% ../../nbs/ideas/rcnn.ipynb #93291340
@@ -143,6 +136,6 @@ def match(regions: Tensor, truth: Tensor) -> Tensor:
 
 # %% ../../nbs/ideas/rcnn.ipynb #53e56c7b
 def hardest(losses: Tensor, real: Tensor, keep: int) -> Tensor:
-    """`(B, R)`: whether a region is among the `keep` real ones of its photo with the most loss."""
-    places = losses.detach().masked_fill(~real, -1).topk(min(keep, losses.shape[1])).indices
-    return torch.zeros_like(real).scatter(1, places, True) & real
+    """`(B, R)`: whether a region is among its photo's `keep` highest losses, of those `real`."""
+    indices = losses.detach().masked_fill(~real, -1).topk(min(keep, losses.shape[1])).indices
+    return torch.zeros_like(real).scatter(1, indices, True) & real

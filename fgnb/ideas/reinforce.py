@@ -12,14 +12,14 @@ from torch import Tensor
 
 
 def log_density(drawn: Tensor, means: Tensor, sigma: float) -> Tensor:
-    """Of `(..., d)` draws from Gaussians. The draws are facts: no gradient passes through them."""
+    """The Gaussian log-density of `(..., d)` samples. The samples are detached."""
     squares = (drawn.detach() - means).square().sum(dim=-1)
     return -squares / (2 * sigma**2) - means.shape[-1] * math.log(sigma * math.sqrt(2 * math.pi))
 
 
 # %% ../../nbs/ideas/reinforce.ipynb #0377244b
 def reinforce_loss(log_densities: Tensor, rewards: Tensor, baselines: Tensor) -> Tensor:
-    """The mean over `(B,)` rewarded episodes, of `(B, T)` choices and their baselines."""
+    """The policy-gradient loss, from `(B, T)` log-densities and baselines and `(B,)` rewards."""
     advantages = (rewards[:, None] - baselines).detach()
     return -(advantages * log_densities).sum(dim=1).mean()
 

@@ -12,24 +12,24 @@ from torchvision.ops import box_area, box_iou
 
 
 def take_boxes(boxes: Tensor, indices: Tensor) -> Tensor:
-    """The `(B, D, 4)` boxes at `(B, D)` places among `(B, R, 4)`."""
+    """The `(B, D, 4)` boxes at `(B, D)` indices into `(B, R, 4)`."""
     return boxes.take_along_dim(indices[..., None], dim=1)
 
 
 def suppress(scores: Tensor, boxes: Tensor, soft: bool, floor: float, rounds: int) -> Tensor:
-    """What is left of the `(B, C, R)` scores of `(B, R, 4)` boxes: 0 if no more than `floor`.
+    """The `(B, C, R)` scores of `(B, R, 4)` boxes after NMS. Those up to `floor` become 0.
 
-    Each class keeps at most `rounds`. An empty box keeps nothing.
+    Each class keeps at most `rounds` boxes. Empty boxes are dropped.
     """
     remaining, kept = scores * (box_area(boxes) > 0)[:, None], torch.zeros_like(scores)
     for _ in range(rounds):
-        best, place = remaining.max(dim=2, keepdim=True)
+        best, index = remaining.max(dim=2, keepdim=True)
         if not (best > floor).any():
             break
-        kept.scatter_add_(2, place, best * (best > floor))
-        overlap = box_iou(take_boxes(boxes, place[..., 0]), boxes).nan_to_num()  # (B, C, R)
+        kept.scatter_add_(2, index, best * (best > floor))
+        overlap = box_iou(take_boxes(boxes, index[..., 0]), boxes).nan_to_num()  # (B, C, R)
         decay = (-overlap.square() / 0.6).exp() if soft else overlap <= 0.3
-        remaining = (remaining * decay).scatter(2, place, 0)
+        remaining = (remaining * decay).scatter(2, index, 0)
     return kept
 
 
@@ -37,11 +37,12 @@ def suppress(scores: Tensor, boxes: Tensor, soft: bool, floor: float, rounds: in
 def detections(logits: Tensor, boxes: Tensor, soft: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Confidences, classes and boxes, best first, from `(B, R, 1 + C)` logits and their boxes.
 
-    Each is `(B, D, ...)`. A photo with fewer than D detections ends in confidences of 0.
+    Each is `(B, D, ...)`. A photo with fewer than D detections is padded with confidence 0.
     """
     scores, count = logits.float().softmax(dim=2)[..., 1:].transpose(1, 2), boxes.shape[1]
-    left = suppress(scores, boxes, soft, *((0.001, 100) if soft else (0, count))).flatten(1)
-    most = max(int((left > 0).sum(dim=1).max()), 1)
-    confidences, places = left.sort(dim=1, descending=True, stable=True)
-    places = places[:, : min(most, 100) if soft else most]
-    return confidences[:, : places.shape[1]], places // count, take_boxes(boxes, places % count)
+    threshold, rounds = (0.001, 100) if soft else (0, count)
+    kept = suppress(scores, boxes, soft, threshold, rounds).flatten(1)
+    most = max(int((kept > 0).sum(dim=1).max()), 1)
+    confidences, order = kept.sort(dim=1, descending=True, stable=True)
+    order = order[:, : min(most, 100) if soft else most]
+    return confidences[:, : order.shape[1]], order // count, take_boxes(boxes, order % count)

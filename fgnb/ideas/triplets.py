@@ -13,7 +13,7 @@ from .mixture import FAR, squared_distances
 
 
 def triplet_loss(embeddings: Tensor, labels: Tensor, margin: float = 0.5) -> Tensor:
-    """The mean over all pairs of one class, for `(M, e)` embeddings. The background is -1."""
+    """The mean over positive pairs of `(M, e)` embeddings. The background's label is -1."""
     distances = squared_distances(embeddings, embeddings[:, None])[..., 0]
     same = labels[:, None] == labels
     nearest_negative = distances.masked_fill(same, FAR).amin(dim=1, keepdim=True)

@@ -21,7 +21,7 @@ HIT, FALSE, IGNORED = 1, 0, -1
 
 
 class Tally(NamedTuple):
-    """Judged detections, and the objects that there were to find."""
+    """Detections matched to the ground truth, and the ground-truth objects."""
 
     confidences: np.ndarray
     classes: np.ndarray
@@ -32,35 +32,33 @@ class Tally(NamedTuple):
     object_units: np.ndarray
 
 
-def _verdicts(classes: Tensor, boxes: Tensor, objects: Tensor) -> tuple[Tensor, Tensor]:
-    overlap = box_iou(boxes, objects[..., :4]).nan_to_num() * (objects[:, None, :, 4] >= 0)
-    own_overlap, own = (overlap * (classes[..., None] == objects[:, None, :, 4])).max(dim=2)
-    any_overlap, other = overlap.max(dim=2)
-    right, on_object = own_overlap >= 0.5, any_overlap >= 0.5
-    pairs = torch.where(right, own, other) + objects.shape[1] * classes  # (B, D): object and class
-    keys = (1 + pairs) * on_object
+def _match(classes: Tensor, boxes: Tensor, objects: Tensor) -> tuple[Tensor, Tensor]:
+    """HIT, FALSE or IGNORED for each of `(B, D)` detections, by the standard and pooled rules."""
+    iou = box_iou(boxes, objects[..., :4]).nan_to_num() * (objects[:, None, :, 4] >= 0)
+    class_iou, class_match = (iou * (classes[..., None] == objects[:, None, :, 4])).max(dim=2)
+    any_iou, any_match = iou.max(dim=2)
+    correct, on_object = class_iou >= 0.5, any_iou >= 0.5
+    pairs = torch.where(correct, class_match, any_match) + objects.shape[1] * classes
+    keys = (1 + pairs) * on_object  # (B, D): one for each object and class, 0 for no object
     ranks = torch.arange(keys.shape[1], device=keys.device).expand_as(keys)
     earliest = keys.new_zeros(len(keys), int(keys.max()) + 1)
-    first = (
-        earliest.scatter_reduce(1, keys, ranks, "amin", include_self=False).gather(1, keys) == ranks
-    )
-    standard = (
-        (right & first).long().masked_fill(right & (objects[..., 5].gather(1, own) > 0), IGNORED)
-    )
+    earliest.scatter_reduce_(1, keys, ranks, "amin", include_self=False)
+    first, difficult = earliest.gather(1, keys) == ranks, objects[..., 5].gather(1, class_match) > 0
+    standard = (correct & first).long().masked_fill(correct & difficult, IGNORED)
     return standard, standard.masked_fill(on_object & ~first, IGNORED)
 
 
 def judge(
     confidences: Tensor, classes: Tensor, boxes: Tensor, objects: Tensor, units: Tensor
 ) -> Tally:
-    """Judge `(B, D)` detections, best first and padded with confidence 0. `units` is `(B,)`.
+    """Match `(B, D)` detections, best first and padded with confidence 0. `units` is `(B,)`.
 
     `objects` is `(B, M, 6)`: a box, its class or -1 for padding, and whether it is difficult.
     """
-    found, wanted = confidences > 0, (objects[..., 4] >= 0) & (objects[..., 5] == 0)
-    detections = confidences, classes, *_verdicts(classes, boxes, objects), units[:, None]
-    columns = [column.expand_as(found)[found] for column in detections]
-    columns += [objects[..., 4].long()[wanted], units[:, None].expand_as(wanted)[wanted]]
+    valid, counted = confidences > 0, (objects[..., 4] >= 0) & (objects[..., 5] == 0)
+    detections = confidences, classes, *_match(classes, boxes, objects), units[:, None]
+    columns = [column.expand_as(valid)[valid] for column in detections]
+    columns += [objects[..., 4].long()[counted], units[:, None].expand_as(counted)[counted]]
     return Tally(*(column.cpu().numpy() for column in columns))
 
 
@@ -69,41 +67,40 @@ def joined(tallies: Sequence[Tally]) -> Tally:
 
 
 # %% ../../nbs/metrics/detection.ipynb #03c7a9f6
-def _areas(
+def _jackknife_ap(
     confidences: np.ndarray,
-    verdicts: np.ndarray,
+    outcomes: np.ndarray,
     units: np.ndarray,
     object_units: np.ndarray,
     groups: int,
 ) -> np.ndarray:
     """`(2, 1 + groups)`: the 11-point and all-point AP, of everything and without each group."""
     order = np.argsort(-confidences, kind="stable")
-    order = order[verdicts[order] != IGNORED]
-    hits, group = np.flatnonzero(verdicts[order] == HIT), units[order] % groups
+    order = order[outcomes[order] != IGNORED]
+    hits, group = np.flatnonzero(outcomes[order] == HIT), units[order] % groups
     areas = np.full((2, 1 + groups), np.nan)
     for left_out in range(-1, groups):
         kept = group != left_out
         if total := (object_units % groups != left_out).sum():
             ranks = kept.cumsum()[hits[kept[hits]]]
-            found = np.arange(1, len(ranks) + 1)
-            precision, recall = np.append(found / ranks, 0), np.append(found / total, 1)
+            correct = np.arange(1, len(ranks) + 1)
+            precision, recall = np.append(correct / ranks, 0), np.append(correct / total, 1)
             areas[:, 1 + left_out] = 100 * areas_under(precision[None], recall[None])[:2, 0]
     return areas
 
 
 def estimates(tally: Tally, classes: list[str], units: int) -> dict[str, np.ndarray]:
-    """Each metric of so many photos or episodes, in per cent, as the jackknife wants it."""
-    groups, each = min(units, GROUPS), {}
+    """The jackknife estimates of each metric, in per cent, over `units` photos or episodes."""
+    groups, per_class = min(units, GROUPS), {}
     for label in np.unique(tally.object_classes):
-        own = tally.classes == label
-        columns = tally.confidences[own], tally.standard[own], tally.units[own]
-        each[f"ap/{classes[label]}"] = _areas(
-            *columns, tally.object_units[tally.object_classes == label], groups
-        )
-    means = np.ma.masked_invalid([*each.values()]).mean(axis=0).filled(np.nan)
-    pooled = _areas(tally.confidences, tally.pooled, tally.units, tally.object_units, groups)
+        rows = tally.classes == label
+        columns = tally.confidences[rows], tally.standard[rows], tally.units[rows]
+        object_units = tally.object_units[tally.object_classes == label]
+        per_class[f"ap/{classes[label]}"] = _jackknife_ap(*columns, object_units, groups)
+    means = np.ma.masked_invalid([*per_class.values()]).mean(axis=0).filled(np.nan)
+    pooled = _jackknife_ap(tally.confidences, tally.pooled, tally.units, tally.object_units, groups)
     overall = {"map": means[1], "map_11_point": means[0], "pooled_ap": pooled[1]}
-    return overall | {key: areas[1] for key, areas in each.items()}
+    return overall | {key: areas[1] for key, areas in per_class.items()}
 
 
 def summarise(found: dict[str, np.ndarray]) -> dict[str, float]:

@@ -7,31 +7,28 @@ __all__ = ["GROUPS", "reach", "with_interval", "mean_estimates"]
 
 # %% ../../nbs/metrics/jackknife.ipynb #a69f6b83
 import numpy as np
-import scipy  # its parts are imported when they are first used
+import scipy  # its submodules are imported on first use
 
 GROUPS = 20
 
 
 def reach(estimates: np.ndarray) -> float:
-    """Half the width of the 95% interval, in points. With under two groups, all 100."""
-    partial = estimates[1:][np.isfinite(estimates[1:])]
-    if (freedom := len(partial) - 1) < 1:
+    """Half the width of the 95% interval, in points. It is 100 with fewer than two groups."""
+    replicates = estimates[1:][np.isfinite(estimates[1:])]
+    if (dof := len(replicates) - 1) < 1:
         return 100.0
-    return float(scipy.special.stdtrit(freedom, 0.975) * np.sqrt(freedom * partial.var()))
+    return float(scipy.special.stdtrit(dof, 0.975) * np.sqrt(dof * replicates.var()))
 
 
 def with_interval(key: str, estimates: np.ndarray) -> dict[str, float]:
     """A score in per cent, under `key`, with `key_low` and `key_high`."""
-    value, half = float(estimates[0]), reach(estimates)
-    return {
-        key: value,
-        f"{key}_low": max(value - half, 0.0),
-        f"{key}_high": min(value + half, 100.0),
-    }
+    value, half_width = float(estimates[0]), reach(estimates)
+    low, high = max(value - half_width, 0.0), min(value + half_width, 100.0)
+    return {key: value, f"{key}_low": low, f"{key}_high": high}
 
 
 def mean_estimates(values: np.ndarray) -> np.ndarray:
-    """The estimates of a plain mean."""
+    """The mean of the values, followed by their mean without each group."""
     groups = np.arange(len(values)) % GROUPS
-    partial = [values[groups != g].mean() for g in np.unique(groups) if len(values) > 1]
-    return np.array([values.mean(), *partial])
+    replicates = [values[groups != g].mean() for g in np.unique(groups) if len(values) > 1]
+    return np.array([values.mean(), *replicates])

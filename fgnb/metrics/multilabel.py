@@ -26,12 +26,12 @@ RESAMPLES = 200
 def precision_recall(
     scores: np.ndarray, present: np.ndarray, counts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Both after each distinct score, for each row of `(R, N)` counts of the photos."""
+    """Precision and recall at each distinct score, for each row of `(R, N)` sample weights."""
     order = np.argsort(-scores)
     last = np.append(np.diff(scores[order]) != 0, True)  # of each run of equal scores
-    passed = counts[:, order].cumsum(axis=1)[:, last]
+    retrieved = counts[:, order].cumsum(axis=1)[:, last]
     hits = (counts * present)[:, order].cumsum(axis=1)[:, last]
-    return hits / passed.clip(min=1), hits / hits[:, -1:].clip(min=1)
+    return hits / retrieved.clip(min=1), hits / hits[:, -1:].clip(min=1)
 
 
 # %% ../../nbs/metrics/multilabel.ipynb #aae9c2e5
@@ -39,22 +39,24 @@ def areas_under(precision: np.ndarray, recall: np.ndarray) -> np.ndarray:
     """`(3, R)`: the three areas under each of `(R, N)` curves, whose recall rises to 1."""
     envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
     reached = np.stack([(recall >= tenths / 10).argmax(axis=1) for tenths in range(11)], axis=1)
-    gains = np.diff(recall, prepend=0)
+    steps = np.diff(recall, prepend=0)
     eleven = np.take_along_axis(envelope, reached, axis=1).mean(axis=1)
-    return np.stack([eleven, (gains * envelope).sum(axis=1), (gains * precision).sum(axis=1)])
+    return np.stack([eleven, (steps * envelope).sum(axis=1), (steps * precision).sum(axis=1)])
 
 
-def _merged(scores: np.ndarray, targets: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, ...]:
+def _compress(
+    scores: np.ndarray, targets: np.ndarray, counts: np.ndarray
+) -> tuple[np.ndarray, ...]:
     """A shorter ranking with the same areas, since they only change at a positive.
 
     Each positive's score has two entries: the negatives since the last one, and its positives.
     """
-    levels = np.unique(scores[targets == 1])
-    entries = 2 * (np.searchsorted(levels, scores, side="right") - 1) + targets
-    (photos,) = np.nonzero((targets >= 0) & (scores >= levels[0]))
-    shape = 2 * len(levels), len(scores)
-    joins = scipy.sparse.csr_array((np.ones(len(photos)), (entries[photos], photos)), shape)
-    return levels.repeat(2), np.tile([0, 1], len(levels)), (joins @ counts.T).T
+    thresholds = np.unique(scores[targets == 1])
+    entries = 2 * (np.searchsorted(thresholds, scores, side="right") - 1) + targets
+    (photos,) = np.nonzero((targets >= 0) & (scores >= thresholds[0]))
+    shape = 2 * len(thresholds), len(scores)
+    membership = scipy.sparse.csr_array((np.ones(len(photos)), (entries[photos], photos)), shape)
+    return thresholds.repeat(2), np.tile([0, 1], len(thresholds)), (membership @ counts.T).T
 
 
 def average_precisions(
@@ -64,7 +66,7 @@ def average_precisions(
     counts = np.ones((1, len(scores))) if counts is None else counts.astype(float, order="F")
     areas = np.full((3, len(counts), scores.shape[1]), np.nan)
     for c in np.flatnonzero((targets == 1).any(axis=0)):
-        precision, recall = precision_recall(*_merged(scores[:, c], targets[:, c], counts))
+        precision, recall = precision_recall(*_compress(scores[:, c], targets[:, c], counts))
         areas[..., c] = np.where(recall[:, -1] > 0, areas_under(precision, recall), np.nan)
     return 100 * areas
 
@@ -76,21 +78,21 @@ def mean_ap(scores: np.ndarray, targets: np.ndarray) -> float:
 
 # %% ../../nbs/metrics/multilabel.ipynb #5553d148
 def resampled_counts(count: int) -> np.ndarray:
-    """`(RESAMPLES, count)`: how often each of so many photos is in each draw."""
+    """`(RESAMPLES, count)`: how often each photo occurs in each bootstrap resample."""
     return np.random.default_rng(0).multinomial(count, [1 / count] * count, RESAMPLES)
 
 
 def resampled_map(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """The mean uninterpolated AP in each draw of the photos that holds a positive."""
+    """The mean uninterpolated AP of each bootstrap resample that has a positive."""
     counts = resampled_counts(len(scores))
     counts = counts[counts @ (targets == 1).any(axis=1) > 0]
     return np.nanmean(average_precisions(scores, targets, counts)[2], axis=1)
 
 
 def interval(value: float, draws: np.ndarray) -> tuple[float, float]:
-    """The 95% interval around a measured value, from the spread of its draws."""
-    reach = 1.96 * float(draws.std())
-    return value - reach, value + reach
+    """The 95% normal interval around a value, from the deviation of its bootstrap `draws`."""
+    half_width = 1.96 * float(draws.std())
+    return value - half_width, value + half_width
 
 
 # %% ../../nbs/metrics/multilabel.ipynb #fccbce6d
@@ -101,13 +103,13 @@ def top_three(probabilities: np.ndarray, floor: float) -> np.ndarray:
 
 
 def label_set_scores(named: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-    """Precision, recall and F1 in per cent. A class that is never named has precision 0."""
-    true = (targets == 1).sum(axis=0)
-    right, guessed = (named & (targets == 1)).sum(axis=0), (named & (targets >= 0)).sum(axis=0)
-    per_class = [(right / total.clip(min=1))[true > 0].mean() for total in (guessed, true)]
-    overall = [right.sum() / max(total.sum(), 1) for total in (guessed, true)]
-    found: dict[str, float] = {}
+    """Precision, recall and F1 in per cent. A class that is never predicted has precision 0."""
+    support = (targets == 1).sum(axis=0)
+    hits, predicted = (named & (targets == 1)).sum(axis=0), (named & (targets >= 0)).sum(axis=0)
+    per_class = [(hits / total.clip(min=1))[support > 0].mean() for total in (predicted, support)]
+    overall = [hits.sum() / max(total.sum(), 1) for total in (predicted, support)]
+    metrics: dict[str, float] = {}
     for kind, (precision, recall) in {"class": per_class, "overall": overall}.items():
         f1 = 2 * precision * recall / (precision + recall or 1)
-        found |= {f"{kind}_precision": precision, f"{kind}_recall": recall, f"{kind}_f1": f1}
-    return {name: 100 * float(value) for name, value in found.items()}
+        metrics |= {f"{kind}_precision": precision, f"{kind}_recall": recall, f"{kind}_f1": f1}
+    return {name: 100 * float(value) for name, value in metrics.items()}
