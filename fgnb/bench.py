@@ -25,7 +25,7 @@ from .messages import UserError, say, unknown
 from .planning import papers_for, plan_run
 from .report.drawing import Picture
 from .timing.throughput import time_method, yardstick
-from .timing.waits import GROUPS, Lab
+from .timing.waits import GROUPS, Workspace
 
 
 def _about(plan: Plan, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,25 +37,17 @@ def _throughput(plans: list[Plan], photos: int) -> dict[str, Any]:
     device, rows = plans[0].acceleration.device, []
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
         say("Timing the yardstick")
-        measure = fresh.submit(yardstick, device).result()
+        reference = fresh.submit(yardstick, device).result()
         for plan in plans:
             say(f"Timing {plan.method.title}")
             untrained = replace(plan, recipe=plan.recipe.changed({"pretrained": False}))
             rows += fresh.submit(time_method, untrained, photos).result()
     for row in rows:
         row["over_plain"] = row["tuned"] / row["plain"]
-        row["over_yardstick"] = row["tuned"] / measure[row["task"]]
+        row["over_yardstick"] = row["tuned"] / reference[row["task"]]
         if "ten_views" in row:
             row["ten_views_cost"] = row["tuned"] / row["ten_views"]
-    return {"yardstick": measure, "rows": rows}
-
-
-def _waits(groups: Sequence[str], lab: Lab) -> dict[str, Any]:
-    rows = []
-    for name in groups:
-        say(f"Timing the waits of '{name}'")
-        rows += [{"group": name} | row for row in GROUPS[name](lab)]
-    return {"scale": lab.scale, "waits": rows}
+    return {"yardstick": reference, "rows": rows}
 
 
 # %% ../nbs/bench.ipynb #21a3e779
@@ -69,40 +61,37 @@ def benchmark(
     scale: float = 1,
 ) -> dict[str, Any]:
     """Time some methods, by default all that fit, or else some groups of `waits`."""
-    on_gpu = (
-        choose_device(runtime_from({"device": settings.get("device", "auto")}).device).type
-        == "cuda"
-    )
+    runtime = runtime_from({"device": settings.get("device", "auto")})
+    on_gpu = choose_device(runtime.device).type == "cuda"
     recipe = recipe or ("paper" if on_gpu else "quick")
     if not waits:
         settings = {"compile": on_gpu, **settings}  # as in a long run
-        plans = [
-            plan_run(each, data, None, recipe, settings) for each in papers or papers_for(data)
-        ]
+        papers = papers or papers_for(data)
+        plans = [plan_run(paper, data, None, recipe, settings) for paper in papers]
         return _about(plans[0], settings) | _throughput(plans, photos or (640 if on_gpu else 64))
     if papers:
         raise UserError("The waits are timed on methods of their own. Name no paper.")
     for name in set(waits) - {*GROUPS, "all"}:
         raise unknown("group of waits", name, [*GROUPS, "all"])
     with TemporaryDirectory() as folder:
-        lab = Lab(Path(folder), str(data), recipe, {**settings, "epochs": 1}, scale)
-        about = _about(lab.plan("nts-net"), lab.settings)
-        return about | _waits([*GROUPS] if "all" in waits else waits, lab)
+        work = Workspace(Path(folder), str(data), recipe, {**settings, "epochs": 1}, scale)
+        about, rows = _about(work.plan("nts-net"), work.settings), []
+        for name in GROUPS if "all" in waits else waits:
+            say(f"Timing the waits of '{name}'")
+            rows += [{"group": name} | row for row in GROUPS[name](work)]
+    return about | {"scale": scale, "waits": rows}
 
 
+# %% ../nbs/bench.ipynb #8e190e5c
 def summary(result: Mapping[str, Any]) -> str:
     """A benchmark's result as text."""
-    table = pd.DataFrame(result.get("rows") or result["waits"]).to_string(
-        index=False, na_rep="", float_format="{:.2f}".format
-    )
-    lines = ["{data}, recipe {recipe_name}, {device}"]
+    heading = "{data}, recipe {recipe_name}, {device}".format(**result)
     if "yardstick" in result:
-        lines = [
-            f"Images a second from JPEG files: {lines[0]}",
-            "Yardstick, batch {yardstick[batch]}: trains at {yardstick[train]:.1f}, "
-            "predicts at {yardstick[predict]:.1f}",
-        ]
-    return "\n".join([*(line.format(**result) for line in lines), table])
+        speeds = "Yardstick, batch {batch}: trains at {train:.1f}, predicts at {predict:.1f}"
+        speeds = speeds.format(**result["yardstick"])
+        heading = f"Images a second from JPEG files: {heading}\n{speeds}"
+    table = pd.DataFrame(result.get("rows") or result["waits"])
+    return heading + "\n" + table.to_string(index=False, na_rep="", float_format="{:.2f}".format)
 
 
 # %% ../nbs/bench.ipynb #8f46875a

@@ -39,10 +39,11 @@ def test_a_notebook_reports_the_scores_of_its_runs(paper, published, birds, voc)
         scores = [run.metrics["top1_one_pass" if one_pass else run.measure] for run in runs]
         assert row["score"] == pytest.approx(np.mean(scores)) or row["variant"] == "Both scales"
         assert [run.record.seed for run in runs] == list(range(row["seeds"]))
-    whole, baseline = (row_of(result, name) for name in ("Whole", "Baseline"))
-    assert whole["seeds"] == baseline["seeds"] == 2 and whole["over"] == "seeds"
-    assert result["claims"][0]["lead"] == pytest.approx(whole["score"] - baseline["score"])
+    full, baseline = (row_of(result, name) for name in ("Whole", "Baseline"))
+    assert full["seeds"] == baseline["seeds"] == 2 and full["over"] == "seeds"
+    assert result["claims"][0]["lead"] == pytest.approx(full["score"] - baseline["score"])
     page = Path("study/ablation.html").read_text()
+    assert "<td>Full model</td>" in page
     assert f"<td>{published}</td>" in page and "not the paper&#x27;s data" in page
     if paper == "rarl":
         both = row_of(result, "Both scales")

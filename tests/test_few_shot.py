@@ -11,13 +11,14 @@ from conftest import CPU, ROOT, SMALL, SMALL_FLAGS, narrow, program, voc_xml
 
 import fgnb
 from fgnb import UserError
+from fgnb.ablation.study import judge_episodes
 from fgnb.data.episodes import draw_episodes
 from fgnb.data.records import Object, Records
 from fgnb.data.toy import scenes
 from fgnb.few_shot import methods
-from fgnb.few_shot.benchmark import plan_benchmark, time_cache
+from fgnb.few_shot.benchmark import plan_benchmark, read_result, time_cache
 from fgnb.few_shot.enrolment import support_set
-from fgnb.few_shot.methods import answer, with_shots
+from fgnb.few_shot.methods import episode_logits, with_shots
 from fgnb.few_shot.regions import Regions, describe
 
 TOY = {"novel": "fourth", "image_size": 192, "epochs": 3, "backbone": "resnet18.tv_in1k"}
@@ -74,7 +75,7 @@ def test_cached_episodes_equal_running_an_enrolled_detector(toy_detector, unseen
         with_shots(unseen.episodes[0], 1),
     )
     regions = describe(model.predictor, unseen.photos)
-    contender = next(methods.by_representatives("", regions, model.predictor.method.head))
+    method = next(methods.by_representatives("", regions, model.predictor.method.head))
     folder = as_voc(tmp_path / "support", unseen.photos, sum(episode.support, []))
     anew = model.enrol(folder, "anew", only_new=True).predictor
     with torch.no_grad():
@@ -83,7 +84,7 @@ def test_cached_episodes_equal_running_an_enrolled_detector(toy_detector, unseen
         )
     columns = [0, *(1 + anew.classes.index(name) for name in episode.classes)]
     torch.testing.assert_close(
-        answer(contender, episode, CPU)[:8], logits[..., columns], atol=0.02, rtol=0
+        episode_logits(method, episode, CPU)[:8], logits[..., columns], atol=0.02, rtol=0
     )
     torch.testing.assert_close(regions.boxes[episode.queries[:8]], boxes)
     assert time_cache(model.predictor, unseen, shots=5, count=1)["largest_difference"] < 1e-3
@@ -140,6 +141,27 @@ def test_mistakes_stop_before_training(paper, settings, cause):
         plan_benchmark(paper, "toy", "runs", "quick", settings)
 
 
+def test_a_result_saved_without_paper_rule_gains_it_when_read():
+    file = ROOT / "results/cub40-base-quick/repmet-detector/few-shot.json"
+    assert not any("paper_rule" in row for row in json.loads(file.read_text())["rows"])
+    result = read_result(file)
+    marked = {row["model"] for row in result["rows"] if row["paper_rule"]}
+    assert marked == {"RepMet detector, the paper's rule", "Detector features, the paper's rule"}
+    baselines = ["Detector features", "Triplet embedding", "Fine-tuned classifier"]
+    assert [claim["claim"] for claim in judge_episodes(result)] == [
+        f"{shots}-shot, it beats: {name}" for name in baselines for shots in (1, 5, 10)
+    ]
+
+
+def test_claims_follow_the_saved_field_and_not_the_models_name(tmp_path):
+    row = {"classes": "unseen", "shots": 1, "top1": 50, "top1_lead": 2, "top1_lead_reach": 1}
+    marks = {"RepMet": False, "A, the paper's rule": False, "B": True}
+    rows = [row | {"model": name, "paper_rule": mark} for name, mark in marks.items()]
+    (file := tmp_path / "result.json").write_text(json.dumps({"rows": rows}))
+    (claim,) = judge_episodes(read_result(file))
+    assert claim["claim"] == "1-shot, it beats: A, the paper's rule"
+
+
 def result_in(folder):
     (file,) = folder.glob("few-shot-*/result.json")
     result = json.loads(file.read_text())
@@ -173,6 +195,8 @@ def test_the_detectors_benchmark_through_papermill(tmp_path):
     assert rows == expected | seen and set(result["classes"]["unseen"]).isdisjoint(
         result["classes"]["seen"]
     )
+    marked = {row["model"] for row in result["rows"] if row["paper_rule"]}
+    assert marked == {"RepMet detector, the paper's rule", "Detector features, the paper's rule"}
     saved = json.loads(next(tmp_path.rglob("episodes-unseen.json")).read_text())
     assert len(saved["episodes"]) == 3 and all(path.startswith("test/") for path in saved["photos"])
     assert f"{result['rows'][0]['pooled_ap']:.1f} ±" in (tmp_path / "out.ipynb").read_text()
@@ -184,7 +208,10 @@ def test_the_classifiers_benchmark_from_the_command_line(tmp_path):
     assert done.returncode == 0, done.stderr
     result, rows = result_in(tmp_path / "runs" / "repmet")
     assert len(rows) == 5 and not any(tuned for _, _, tuned, _ in rows)
-    ours, *rivals = result["rows"][:3]
-    for rival in rivals:
-        assert rival["model"].startswith("Nearest mean") and f"{rival['top1']:.1f} ±" in done.stdout
-        assert rival["top1_lead"] == pytest.approx(ours["top1"] - rival["top1"])
+    ours, *baselines = result["rows"][:3]
+    for baseline in baselines:
+        assert (
+            baseline["model"].startswith("Nearest mean")
+            and f"{baseline['top1']:.1f} ±" in done.stdout
+        )
+        assert baseline["top1_lead"] == pytest.approx(ours["top1"] - baseline["top1"])

@@ -4,16 +4,15 @@
 
 # %% auto #0
 __all__ = [
-    "devices_for",
-    "fit_all",
+    "FULL",
     "Variant",
     "plan_full_model",
+    "devices_for",
+    "fit_all",
     "run_study",
     "Claim",
-    "Scores",
-    "measure",
+    "score_all",
     "summarise",
-    "verdict",
     "judge",
     "judge_episodes",
 ]
@@ -24,7 +23,6 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
 from multiprocessing.queues import SimpleQueue
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,44 +38,15 @@ from ..metrics import multilabel
 from ..papers.baseline import Baseline, baseline_recipe
 from ..planning import plan_run
 
-_own: dict[str, str] = {}  # in a worker, its device
-
-
-def devices_for(name: str) -> list[str]:
-    """Every GPU for `auto` and `cuda`, if there are several. Otherwise the device of that name."""
-    count = torch.cuda.device_count() if name in ("auto", "cuda") else 0
-    return [f"cuda:{index}" for index in range(count)] if count > 1 else [name]
-
-
-def _start(free: SimpleQueue, threads: int) -> None:
-    _own["device"] = free.get()
-    torch.set_num_threads(threads)
-    if _own["device"].startswith("cuda"):
-        torch.cuda.set_device(_own["device"])
-
-
-def _fit(plan: Plan) -> Run:
-    return fit(replace(plan, runtime=plan.runtime.changed(_own)))
-
-
-def fit_all(plans: Sequence[Plan], devices: Sequence[str]) -> list[Run]:
-    """The plans' runs, in their order. After an error, those under way end and no more start."""
-    if len(devices) == 1:
-        return [fit(plan) for plan in plans]
-    context, threads = get_context("spawn"), max(torch.get_num_threads() // len(devices), 1)
-    free = context.SimpleQueue()
-    for device in devices:
-        free.put(device)
-    with ProcessPoolExecutor(len(devices), context, _start, (free, threads)) as pool:
-        return list(pool.map(_fit, plans))
-
-
 # %% ../../nbs/ablation/study.ipynb #54e623a9
+FULL = "Whole"  # the full model, in saved results; reports show it as "Full model"
+
+
 class Variant(NamedTuple):
     changes: Mapping[str, Any] = {}  # to the method's recipe
     baseline: bool = False  # the plain model, with the settings that it can share
-    published: str = ""  # the model among the published figures that this one answers to
-    answer: str = "label"  # the column of its predictions that is scored
+    published: str = ""  # the model in the published figures that this one corresponds to
+    column: str = "label"  # the column of its predictions that is scored
     averaged_with: str = ""  # another variant, whose multi-label scores are added to its own
 
 
@@ -89,41 +58,71 @@ def plan_full_model(
     return plan if out else replace(plan, folder=plan.folder.with_name(f"{paper}-ablation"))
 
 
-def _plans(whole: Plan, variant: Variant, seeds: int, variant_seeds: int) -> list[Plan]:
-    recipe = whole.recipe.changed(variant.changes)
-    changes = [
-        f"{key}={format_value(new)}" for key, (new, _) in recipe.differences(whole.recipe).items()
-    ]
+def _plans(full: Plan, variant: Variant, seeds: int, variant_seeds: int) -> list[Plan]:
+    recipe = full.recipe.changed(variant.changes)
+    differences = recipe.differences(full.recipe)
+    changes = [f"{key}={format_value(new)}" for key, (new, _) in differences.items()]
     name = ",".join(["baseline"] * variant.baseline + changes) or "whole"
-    plan = replace(whole, method=Baseline) if variant.baseline else whole
+    plan = replace(full, method=Baseline) if variant.baseline else full
     recipe = baseline_recipe(recipe) if variant.baseline else recipe
     return [
         replace(
             plan,
             recipe=recipe.changed({"seed": seed}),
-            folder=whole.folder / name / f"seed-{seed}",
+            folder=full.folder / name / f"seed-{seed}",
             variant=", ".join([*changes, f"seed {seed}"]),
         )
         for seed in range(recipe.seed, recipe.seed + (variant_seeds if changes else seeds))
     ]
 
 
+# %% ../../nbs/ablation/study.ipynb #165e8626
+_worker: dict[str, str] = {}  # in a worker process, its device
+
+
+def devices_for(name: str) -> list[str]:
+    """Every GPU for `auto` and `cuda`, if there are several. Otherwise the device of that name."""
+    count = torch.cuda.device_count() if name in ("auto", "cuda") else 0
+    return [f"cuda:{index}" for index in range(count)] if count > 1 else [name]
+
+
+def _init_worker(free: SimpleQueue, threads: int) -> None:
+    _worker["device"] = free.get()
+    torch.set_num_threads(threads)
+    if _worker["device"].startswith("cuda"):
+        torch.cuda.set_device(_worker["device"])
+
+
+def _fit(plan: Plan) -> Run:
+    return fit(replace(plan, runtime=plan.runtime.changed(_worker)))
+
+
+def fit_all(plans: Sequence[Plan], devices: Sequence[str]) -> list[Run]:
+    """The plans' runs, in their order. After an error, those under way end and no more start."""
+    if len(devices) == 1:
+        return [fit(plan) for plan in plans]
+    context, threads = get_context("spawn"), max(torch.get_num_threads() // len(devices), 1)
+    free = context.SimpleQueue()
+    for device in devices:
+        free.put(device)
+    with ProcessPoolExecutor(len(devices), context, _init_worker, (free, threads)) as pool:
+        return list(pool.map(_fit, plans))
+
+
 # %% ../../nbs/ablation/study.ipynb #db34f2b0
 def run_study(
-    whole: Plan, variants: Mapping[str, Variant], seeds: int, variant_seeds: int | None = None
+    full: Plan, variants: Mapping[str, Variant], seeds: int, variant_seeds: int | None = None
 ) -> dict[str, list[Run]]:
     """Each variant's runs. The method and its baseline get `seeds`, and so by default do all."""
     counts = seeds, seeds if variant_seeds is None else variant_seeds
     if not all(isinstance(count, int) and count >= 1 for count in counts):
         raise UserError(f"A number of seeds is a whole number from 1, unlike one of {counts}.")
-    planned = {name: _plans(whole, variant, *counts) for name, variant in variants.items()}
+    planned = {name: _plans(full, variant, *counts) for name, variant in variants.items()}
     distinct = {plan.folder: plan for plans in planned.values() for plan in plans}
     order = sorted(distinct.values(), key=lambda plan: plan.recipe.seed)
     for plan in order:
         plan.existing_run()  # refuses a folder that holds something else
-    runs: dict[Path, Run] = {
-        run.folder: run for run in fit_all(order, devices_for(whole.runtime.device))
-    }
+    runs = {run.folder: run for run in fit_all(order, devices_for(full.runtime.device))}
     return {name: [runs[plan.folder] for plan in plans] for name, plans in planned.items()}
 
 
@@ -134,9 +133,9 @@ class Claim(NamedTuple):
     less: Sequence[str]  # those of these
 
 
-class Scores(NamedTuple):
+class _Scores(NamedTuple):
     seeds: np.ndarray  # each run's score, in per cent
-    draws: np.ndarray  # their mean in each draw of the test photos
+    draws: np.ndarray  # their mean in each bootstrap sample of the test photos
 
 
 def _scored(runs: Sequence[Run], answer: str) -> tuple[float, np.ndarray]:
@@ -149,62 +148,57 @@ def _scored(runs: Sequence[Run], answer: str) -> tuple[float, np.ndarray]:
     return multilabel.mean_ap(scores, targets), multilabel.resampled_map(scores, targets)
 
 
-def measure(variants: Mapping[str, Variant], runs: Mapping[str, list[Run]]) -> dict[str, Scores]:
+def score_all(variants: Mapping[str, Variant], runs: Mapping[str, list[Run]]) -> dict[str, _Scores]:
     found = {}
     for name, variant in variants.items():
         groups = zip(*(runs[each] for each in (name, variant.averaged_with) if each), strict=False)
-        values, draws = zip(*(_scored(group, variant.answer) for group in groups), strict=True)
-        found[name] = Scores(np.array(values), np.mean(draws, axis=0))
+        values, draws = zip(*(_scored(group, variant.column) for group in groups), strict=True)
+        found[name] = _Scores(np.array(values), np.mean(draws, axis=0))
     return found
 
 
 # %% ../../nbs/ablation/study.ipynb #f3ef3be9
-def _t(freedom: int) -> float:
-    return float(scipy.special.stdtrit(freedom, 0.975)) if freedom else 0.0
+def _t_critical(dof: int) -> float:
+    return float(scipy.special.stdtrit(dof, 0.975)) if dof else 0.0
 
 
-def summarise(scores: Scores) -> dict[str, Any]:
+def summarise(scores: _Scores) -> dict[str, Any]:
     count, mean = len(scores.seeds), float(scores.seeds.mean())
     if count > 1:
-        reach = _t(count - 1) * float(scores.seeds.std(ddof=1)) / count**0.5
+        margin = _t_critical(count - 1) * float(scores.seeds.std(ddof=1)) / count**0.5
     else:
-        reach = multilabel.interval(0, scores.draws)[1]
-    ends = {"low": max(mean - reach, 0.0), "high": min(mean + reach, 100.0)}
+        margin = multilabel.interval(0, scores.draws)[1]
+    ends = {"low": max(mean - margin, 0.0), "high": min(mean + margin, 100.0)}
     return {"seeds": count, "score": mean, **ends, "over": "seeds" if count > 1 else "photos"}
 
 
-def verdict(claim: str, lead: float, reach: float) -> dict[str, Any]:
-    word = "held" if lead > reach else "failed" if lead < -reach else "within noise"
-    return {
-        "claim": claim,
-        "lead": lead,
-        "low": lead - reach,
-        "high": lead + reach,
-        "verdict": word,
-    }
+def _verdict(claim: str, lead: float, margin: float) -> dict[str, Any]:
+    word = "held" if lead > margin else "failed" if lead < -margin else "within noise"
+    interval = {"low": lead - margin, "high": lead + margin}
+    return {"claim": claim, "lead": lead, **interval, "verdict": word}
 
 
-def judge(claim: Claim, scores: Mapping[str, Scores]) -> dict[str, Any]:
+def judge(claim: Claim, scores: Mapping[str, _Scores]) -> dict[str, Any]:
     """The claim's lead in points, its 95% interval, and the verdict."""
     terms = [(1, scores[name]) for name in claim.more] + [(-1, scores[name]) for name in claim.less]
     lead = float(sum(sign * each.seeds.mean() for sign, each in terms))
     by_photos = multilabel.interval(0, np.sum([sign * each.draws for sign, each in terms], 0))[1]
     distinct = {tuple(each.seeds): each.seeds for each in scores.values()}.values()
-    freedom = sum(len(seeds) - 1 for seeds in distinct)
-    variance = sum(len(seeds) * seeds.var() for seeds in distinct) / max(freedom, 1)
-    by_seed = _t(freedom) * (variance * sum(1 / len(each.seeds) for _, each in terms)) ** 0.5
-    return verdict(claim.text, lead, float(np.hypot(by_photos, by_seed)))
+    dof = sum(len(seeds) - 1 for seeds in distinct)
+    variance = sum(len(seeds) * seeds.var() for seeds in distinct) / max(dof, 1)
+    by_seed = _t_critical(dof) * (variance * sum(1 / len(each.seeds) for _, each in terms)) ** 0.5
+    return _verdict(claim.text, lead, float(np.hypot(by_photos, by_seed)))
 
 
 # %% ../../nbs/ablation/study.ipynb #97ed431a
 def judge_episodes(result: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Whether RepMet beats each of its baselines on unseen classes, at each number of shots."""
-    ours, key = result["rows"][0]["model"], "top1" if "top1" in result["rows"][0] else "pooled_ap"
-    firsts: dict[tuple[str, int], Any] = {}  # a model's fine-tuned rows follow its plain ones
+    own, key = result["rows"][0]["model"], "top1" if "top1" in result["rows"][0] else "pooled_ap"
+    baselines: dict[tuple[str, int], Any] = {}  # a model's fine-tuned rows follow its plain ones
     for row in result["rows"]:
-        if row["classes"] == "unseen" and row["model"] != ours and "rule" not in row["model"]:
-            firsts.setdefault((row["model"], row["shots"]), row)
+        if row["classes"] == "unseen" and row["model"] != own and not row["paper_rule"]:
+            baselines.setdefault((row["model"], row["shots"]), row)
     return [
-        verdict(f"{shots}-shot, it beats: {model}", row[f"{key}_lead"], row[f"{key}_lead_reach"])
-        for (model, shots), row in firsts.items()
+        _verdict(f"{shots}-shot, it beats: {model}", row[f"{key}_lead"], row[f"{key}_lead_reach"])
+        for (model, shots), row in baselines.items()
     ]

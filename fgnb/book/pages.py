@@ -90,7 +90,7 @@ PLOT = "nbs/guide/accuracy.png"
 
 
 def filled(text: str, records: Path) -> str:
-    """A page with each of its made parts made anew."""
+    """A page with each of its generated parts regenerated."""
     makers: dict[str, Callable[..., str]] = {
         name: partial(getattr(results, name), records)
         for name in ("headline", "runs", "study", "episodes", "trials", "benchmarks")

@@ -31,10 +31,10 @@ import pandas as pd
 import seaborn as sns
 
 from ..ablation.report import claim_table, variant_table
-from ..ablation.study import judge_episodes
+from ..ablation.study import FULL, judge_episodes
 from ..engine.method import Detector, Method, Published
 from ..engine.runs import Run
-from ..few_shot import benchmark as few_shot
+from ..few_shot.benchmark import metric_table, read_result
 from ..ideas.backbones import pretraining
 from ..papers.catalogue import METHODS
 from ..report.drawing import Picture
@@ -61,7 +61,7 @@ class Target(NamedTuple):
         words = [verb, self.method.name, f"--data {self.data} --recipe paper", *changes]
         return " ".join(words + ["--seeds 1"] * (verb == "ablate")).split()
 
-    def _is_answered_by(self, record: dict[str, Any]) -> bool:
+    def _matches(self, record: dict[str, Any]) -> bool:
         wanted = self.method.recipe_for("paper", self.figure.benchmark).model_dump()
         wanted |= {key: value for key, value in self.figure.changes.items() if key in wanted}
         theirs = type(self.method.recipes["paper"])().model_dump() | record["recipe"]
@@ -80,12 +80,12 @@ class Target(NamedTuple):
         return [record["metrics"]] if record.get("metrics") else []
 
     def measured(self, records: list[dict[str, Any]]) -> list[float]:
-        """Its score in each of the `records` that answers to it."""
+        """Its score in each of the `records` that matches its setup."""
         return [
             scores[self.figure.measure]
             for record in records
             for run in [record.get("run", record)]
-            if run.get("paper") == self.method.name and self._is_answered_by(run)
+            if run.get("paper") == self.method.name and self._matches(run)
             for scores in self._scores(record)
         ]
 
@@ -160,8 +160,8 @@ def headline(results: Path) -> str:
         rows.append(
             {"Method": f"**{study['title']}**{loss}"}
             | {"Data": f"{study['data']['name']}, {study['measure']}"}
-            | {"Pretraining": pretraining(study["weights"]), "Seeds": scores["Whole"]["seeds"]}
-            | {"Score, %": f"{scores['Whole']['score']:.1f}"}
+            | {"Pretraining": pretraining(study["weights"]), "Seeds": scores[FULL]["seeds"]}
+            | {"Score, %": f"{scores[FULL]['score']:.1f}"}
             | {"Baseline, %": f"{scores['Baseline']['score']:.1f}"}
             | {"Lead, 95% interval": "{lead:+.1f} ({low:+.1f} to {high:+.1f})".format(**claim)}
             | {"Verdict": claim["verdict"]}
@@ -185,8 +185,8 @@ def study(results: Path, paper: str) -> str:
 
 def episodes(results: Path, paper: str, key: str) -> str:
     """One metric of a few-shot benchmark, or with `claims` the verdicts on its leads."""
-    found = few_shot.read_result(results / "cub40-base-quick" / paper / "few-shot.json")
-    table = claim_table(judge_episodes(found)) if key == "claims" else few_shot.table(found, key)
+    found = read_result(results / "cub40-base-quick" / paper / "few-shot.json")
+    table = claim_table(judge_episodes(found)) if key == "claims" else metric_table(found, key)
     return markdown(table)
 
 

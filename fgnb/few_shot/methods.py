@@ -4,15 +4,12 @@
 
 # %% auto #0
 __all__ = [
-    "TRIPLET_REGIONS",
     "FewShotMethod",
     "with_shots",
-    "answer",
+    "episode_logits",
     "evaluate_episodes",
-    "head_of",
     "by_representatives",
     "seen_methods",
-    "nearest_mean",
     "classifier_methods",
     "detector_methods",
 ]
@@ -48,6 +45,7 @@ class FewShotMethod(NamedTuple):
     head_for: Callable[[Regions, Episode], nn.Module]  # its logits follow the episode's classes
     fine_tuned: bool = False
     reads_support: bool = True
+    paper_rule: bool = False  # repeats another method, with each example as a mode
 
 
 def with_shots(episode: Episode, shots: int) -> Episode:
@@ -55,41 +53,37 @@ def with_shots(episode: Episode, shots: int) -> Episode:
 
 
 @torch.no_grad()
-def answer(contender: FewShotMethod, episode: Episode, device: torch.device) -> Tensor:
+def episode_logits(method: FewShotMethod, episode: Episode, device: torch.device) -> Tensor:
     """The `(queries, R, classes)` logits of an episode, after any background's."""
-    features = contender.regions.features[episode.queries].to(device).float()
-    head = contender.head_for(contender.regions, episode)
+    features = method.regions.features[episode.queries].to(device).float()
+    head = method.head_for(method.regions, episode)
     return head(features.flatten(0, 1)).unflatten(0, features.shape[:2])
 
 
-def _judge(logits: Tensor, regions: Regions, episode: Episode, number: int) -> detection.Tally:
+def _tally(logits: Tensor, regions: Regions, episode: Episode, number: int) -> detection.Tally:
     own = torch.tensor([regions.classes.index(name) for name in episode.classes])
     objects = regions.objects[episode.queries]
     objects[..., 4].masked_fill_(~torch.isin(objects[..., 4], own), -1)
     found = detections(logits, regions.boxes[episode.queries].to(logits.device), soft=False)
     confidences, classes, boxes = (each.cpu() for each in found)
-    return detection.judge(
-        confidences, own[classes], boxes, objects, torch.full([len(boxes)], number)
-    )
+    groups = torch.full([len(boxes)], number)
+    return detection.judge(confidences, own[classes], boxes, objects, groups)
 
 
 def evaluate_episodes(
-    contender: FewShotMethod,
-    episodes: Sequence[Episode],
-    device: torch.device,
-    description: str = "",
+    method: FewShotMethod, episodes: Sequence[Episode], device: torch.device, description: str = ""
 ) -> dict[str, np.ndarray]:
-    """Each metric over some episodes, as the jackknife wants it."""
-    regions, tallies, accuracies = contender.regions, [], []
+    """Each metric over some episodes, with its jackknife estimates."""
+    regions, tallies, accuracies = method.regions, [], []
     with progress(description, len(episodes), "episode") as bar:
         for number, episode in enumerate(episodes):
-            logits = answer(contender, episode, device)
+            logits = episode_logits(method, episode, device)
             if logits.shape[2] > len(episode.classes):  # there is a background
-                tallies.append(_judge(logits, regions, episode, number))
+                tallies.append(_tally(logits, regions, episode, number))
             else:
-                named = np.take(episode.classes, logits[:, 0].argmax(dim=1).tolist())
+                predicted = np.take(episode.classes, logits[:, 0].argmax(dim=1).tolist())
                 truth = np.take(regions.classes, regions.objects[episode.queries, 0, 4].long())
-                accuracies.append(100 * np.mean(named == truth))
+                accuracies.append(100 * np.mean(predicted == truth))
             bar.update()
     if accuracies:
         return {"top1": mean_estimates(np.array(accuracies))}
@@ -97,18 +91,13 @@ def evaluate_episodes(
 
 
 # %% ../../nbs/few_shot/methods.ipynb #8ab1f5b3
-TRIPLET_REGIONS = 200_000  # at most, so that they fit in memory
-
-
-def head_of(predictor: Predictor) -> Any:
+def _head(predictor: Predictor) -> Any:
     return predictor.method.head  # type: ignore
 
 
-def _from_support(
-    head: MixtureHead, tuned: bool, regions: Regions, episode: Episode
-) -> MixtureHead:
+def _from_support(head: MixtureHead, tune: bool, regions: Regions, episode: Episode) -> MixtureHead:
     head = enrolled(head, [regions.of(places) for places in episode.support])
-    if tuned:
+    if tune:
         fine_tune_head(head, *support_set(regions, episode.support))
     return head
 
@@ -121,42 +110,36 @@ def by_representatives(name: str, regions: Regions, head: MixtureHead) -> Iterat
     yield FewShotMethod(name, regions, partial(_from_support, head, True), fine_tuned=True)
 
 
-def seen_methods(ours: Predictor, photos: Records) -> Iterator[FewShotMethod]:
-    head, name = head_of(ours), ours.method.title
-    from_support = next(by_representatives(name, describe(ours, photos), head))
+def seen_methods(repmet: Predictor, photos: Records) -> Iterator[FewShotMethod]:
+    head = _head(repmet)
+    yield (method := next(by_representatives(repmet.method.title, describe(repmet, photos), head)))
 
     def trained(regions: Regions, episode: Episode) -> MixtureHead:
-        own = [ours.classes.index(each) for each in episode.classes]
+        own = [repmet.classes.index(each) for each in episode.classes]
         return MixtureHead(nn.Identity(), head.representatives[own], head.geometry)
 
-    yield from_support
-    yield FewShotMethod(
-        "Trained representatives", from_support.regions, trained, reads_support=False
-    )
+    yield FewShotMethod("Trained representatives", method.regions, trained, reads_support=False)
 
 
 # %% ../../nbs/few_shot/methods.ipynb #a1454dae
-def nearest_mean(device: torch.device, regions: Regions, episode: Episode) -> MixtureHead:
-    means = [
-        F.normalize(regions.of(places)).mean(dim=0, keepdim=True) for places in episode.support
-    ]
-    return MixtureHead(nn.Identity(), torch.stack(means), Geometry()).to(device)
+def _nearest_mean(device: torch.device, regions: Regions, episode: Episode) -> MixtureHead:
+    means = [F.normalize(regions.of(places)).mean(dim=0) for places in episode.support]
+    return MixtureHead(nn.Identity(), torch.stack(means)[:, None], Geometry()).to(device)
 
 
 def classifier_methods(
-    ours: Predictor, plain: Predictor, untrained: Predictor, photos: Records
+    repmet: Predictor, baseline: Predictor, untrained: Predictor, photos: Records
 ) -> Iterator[FewShotMethod]:
-    yield from by_representatives(ours.method.title, describe(ours, photos), head_of(ours))
-    device, rivals = ours.acceleration.device, {"the baseline's": plain, "untrained": untrained}
-    for whose, rival in rivals.items():
-        yield FewShotMethod(
-            f"Nearest mean, {whose} features",
-            describe(rival, photos),
-            partial(nearest_mean, device),
-        )
+    yield from by_representatives(repmet.method.title, describe(repmet, photos), _head(repmet))
+    head_for = partial(_nearest_mean, repmet.acceleration.device)
+    for whose, model in {"the baseline's": baseline, "untrained": untrained}.items():
+        yield FewShotMethod(f"Nearest mean, {whose} features", describe(model, photos), head_for)
 
 
 # %% ../../nbs/few_shot/methods.ipynb #f8df39d7
+_MAX_TRIPLET_REGIONS = 200_000  # so that they fit in memory
+
+
 def _new_classifier(trained: LinearHead, regions: Regions, episode: Episode) -> LinearHead:
     count = len(episode.classes)
     head = LinearHead(trained.in_features, 1 + count, device=trained.weight.device)
@@ -166,10 +149,11 @@ def _new_classifier(trained: LinearHead, regions: Regions, episode: Episode) -> 
     return head
 
 
-def _triplet_embedding(plain: Predictor, training: Records, width: int) -> nn.Module:
-    recipe, device = plain.method.recipe, plain.acceleration.device
-    count = min(len(training), TRIPLET_REGIONS // recipe.num_proposals + 1)  # type: ignore
-    regions = describe(plain, replace(training, table=training.table.sample(count, random_state=0)))
+def _triplet_embedding(baseline: Predictor, training: Records, width: int) -> nn.Module:
+    recipe, device = baseline.method.recipe, baseline.acceleration.device
+    count = min(len(training), _MAX_TRIPLET_REGIONS // recipe.num_proposals + 1)  # type: ignore
+    sample = replace(training, table=training.table.sample(count, random_state=0))
+    regions = describe(baseline, sample)
     classes = regions.objects[..., 4].long()
     labels = classes.gather(1, regions.matches.clamp(min=0)).masked_fill(regions.matches < 0, -1)
     features = torch.cat([regions.features.flatten(0, 1), regions.examples[classes >= 0]])
@@ -180,19 +164,20 @@ def _triplet_embedding(plain: Predictor, training: Records, width: int) -> nn.Mo
 
 def _by_either_rule(name: str, regions: Regions, head: MixtureHead) -> Iterator[FewShotMethod]:
     yield from by_representatives(name, regions, head)
-    if (papers := replace(head.geometry, examples_per_mode=1, novel_variance=1)) != head.geometry:
-        plain = MixtureHead(head.embed, head.representatives, papers)
-        yield next(by_representatives(f"{name}, the paper's rule", regions, plain))
+    if (geometry := replace(head.geometry, examples_per_mode=1, novel_variance=1)) != head.geometry:
+        head = MixtureHead(head.embed, head.representatives, geometry)
+        method = next(by_representatives(f"{name}, the paper's rule", regions, head))
+        yield method._replace(paper_rule=True)
 
 
 def detector_methods(
-    ours: Predictor, plain: Predictor, photos: Records, training: Records
+    repmet: Predictor, baseline: Predictor, photos: Records, training: Records
 ) -> Iterator[FewShotMethod]:
-    head = head_of(ours)
-    yield from _by_either_rule(ours.method.title, describe(ours, photos), head)
-    regions, rest = describe(plain, photos), (head.representatives, head.geometry)
+    head = _head(repmet)
+    yield from _by_either_rule(repmet.method.title, describe(repmet, photos), head)
+    regions, rest = describe(baseline, photos), (head.representatives, head.geometry)
     yield from _by_either_rule("Detector features", regions, MixtureHead(nn.Identity(), *rest))
-    triplets = _triplet_embedding(plain, training, head.representatives.shape[2])
+    triplets = _triplet_embedding(baseline, training, head.representatives.shape[2])
     yield from by_representatives("Triplet embedding", regions, MixtureHead(triplets, *rest))
-    new_layer = partial(_new_classifier, head_of(plain))
+    new_layer = partial(_new_classifier, _head(baseline))
     yield FewShotMethod("Fine-tuned classifier", regions, new_layer, fine_tuned=True)
