@@ -136,7 +136,7 @@ def _uncached(photos: Records, episode: Episode) -> Pool:
 
 def time_episodes(repmet: Predictor, pool: Pool) -> tuple[float, FewShotMethod]:
     """Seconds to compute a pool's features and evaluate its episodes, and the method that ran."""
-    start, head = time.perf_counter(), repmet.method.head  # type: ignore
+    start, head = time.perf_counter(), methods.head_of(repmet)
     method = next(methods.by_representatives("", describe(repmet, pool.photos, ""), head))
     evaluate_episodes(method, pool.episodes, repmet.acceleration.device)
     return time.perf_counter() - start, method

@@ -8,6 +8,7 @@ __all__ = [
     "with_shots",
     "episode_logits",
     "evaluate_episodes",
+    "head_of",
     "by_representatives",
     "seen_methods",
     "classifier_methods",
@@ -91,7 +92,7 @@ def evaluate_episodes(
 
 
 # %% ../../nbs/few_shot/methods.ipynb #8ab1f5b3
-def _head(predictor: Predictor) -> Any:
+def head_of(predictor: Predictor) -> Any:
     return predictor.method.head  # type: ignore
 
 
@@ -111,7 +112,7 @@ def by_representatives(name: str, regions: Regions, head: MixtureHead) -> Iterat
 
 
 def seen_methods(repmet: Predictor, photos: Records) -> Iterator[FewShotMethod]:
-    head = _head(repmet)
+    head = head_of(repmet)
     yield (method := next(by_representatives(repmet.method.title, describe(repmet, photos), head)))
 
     def trained(regions: Regions, episode: Episode) -> MixtureHead:
@@ -130,7 +131,7 @@ def _nearest_mean(device: torch.device, regions: Regions, episode: Episode) -> M
 def classifier_methods(
     repmet: Predictor, baseline: Predictor, untrained: Predictor, photos: Records
 ) -> Iterator[FewShotMethod]:
-    yield from by_representatives(repmet.method.title, describe(repmet, photos), _head(repmet))
+    yield from by_representatives(repmet.method.title, describe(repmet, photos), head_of(repmet))
     head_for = partial(_nearest_mean, repmet.acceleration.device)
     for whose, model in {"the baseline's": baseline, "untrained": untrained}.items():
         yield FewShotMethod(f"Nearest mean, {whose} features", describe(model, photos), head_for)
@@ -173,11 +174,11 @@ def _by_either_rule(name: str, regions: Regions, head: MixtureHead) -> Iterator[
 def detector_methods(
     repmet: Predictor, baseline: Predictor, photos: Records, training: Records
 ) -> Iterator[FewShotMethod]:
-    head = _head(repmet)
+    head = head_of(repmet)
     yield from _by_either_rule(repmet.method.title, describe(repmet, photos), head)
     regions, rest = describe(baseline, photos), (head.representatives, head.geometry)
     yield from _by_either_rule("Detector features", regions, MixtureHead(nn.Identity(), *rest))
     triplets = _triplet_embedding(baseline, training, head.representatives.shape[2])
     yield from by_representatives("Triplet embedding", regions, MixtureHead(triplets, *rest))
-    new_layer = partial(_new_classifier, _head(baseline))
+    new_layer = partial(_new_classifier, head_of(baseline))
     yield FewShotMethod("Fine-tuned classifier", regions, new_layer, fine_tuned=True)

@@ -124,7 +124,7 @@ def _first_step(*plan: Any) -> None:
 def _starting(work: Workspace) -> Iterator[_Row]:
     plan, run = ("nts-net", work.data, None, work.recipe, work.settings), work.model("nts-net").run
     script = f"from {__name__} import _first_step; _first_step{plan}"
-    jobs = {
+    jobs: dict[str, Job] = {
         "`import torch, timm`": partial(_python, "-c", "import torch, timm"),
         "`import fgnb`": partial(_python, "-c", "import fgnb"),
         "NTS-Net, to the end of its first step": partial(_python, "-c", script),
@@ -184,18 +184,20 @@ def _methods(work: Workspace) -> Iterator[_Row]:
     support = records.part("train").table.query("label in @novel").groupby("label").head(5)
     support = support.assign(path=[records.root / path for path in support["path"]])
     support[["path", "label"]].to_csv(sheet := work.folder / "support.csv", index=False)
-    count, scored = work.scaled(500), records.scored()
+    count, scored, out = work.scaled(500), records.scored(), work.folder / "enrolled"
     episodes = draw_episodes(scored, novel, min(5, len(novel)), 5, 10, count, seed=0)
     rng, photos = np.random.default_rng(0), work.scaled(40_000)
     targets = (rng.random((photos, 80)) < 0.036).astype(np.int8)  # as in COCO
     scores, names = rng.random(targets.shape) + targets / 2, [*map(str, range(80))]
-    mean_ap = partial(rank_metrics, scores, targets, names, "sigmoid")
-    jobs: dict[str, Job] = {
-        "`explain` and saving it, NTS-Net": lambda: explain(records.files[0])._repr_png_(),  # type: ignore
-        f"`enrol`, {len(support)} photos": partial(model.enrol, sheet, work.folder / "enrolled"),
-        f"mAP and its interval, {photos:,} photos, 80 classes": mean_ap,
-    }
-    yield from work.timed(jobs)
+    yield from work.timed(
+        {
+            "`explain` and saving it, NTS-Net": lambda: explain(records.files[0])._repr_png_(),  # type: ignore
+            f"`enrol`, {len(support)} photos": partial(model.enrol, sheet, out),
+            f"mAP and its interval, {photos:,} photos, 80 classes": partial(
+                rank_metrics, scores, targets, names, "sigmoid"
+            ),
+        }
+    )
     what = f"{count} episodes of 5 shots, and describing {len(scored):,} photos"
     yield {"what": what, "seconds": time_episodes(model.predictor, Pool(scored, episodes))[0]}
 
