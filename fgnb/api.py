@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .data.episodes import without
+from .data.episodes import drop_classes
 from .data.records import Records
 from .data.sources import open_data
 from .engine.evaluation import score, score_ensemble
@@ -49,7 +49,7 @@ def _split_to_score(records: Records, split: str | None) -> Records:
 
 def _known(records: Records, runs: list[Run]) -> Records:
     held_out = {name for run in runs for name in run.record.data.held_out} & set(records.classes)
-    rest = without(records, held_out)
+    rest = drop_classes(records, held_out)
     if not rest:
         raise UserError(
             f"Every photo holds a class that the run left out: {list_some(sorted(held_out))}."

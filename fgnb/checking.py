@@ -16,12 +16,12 @@ from typing import Any
 
 import pandas as pd
 
-from .data.copies import readable, with_groups
+from .data.copies import drop_unreadable, with_groups
 from .data.finding import is_photo, is_system_file
 from .data.photos import prefetch, read_photo, thumbnail
 from .data.records import Records, has_boxes, with_boxes
 from .data.sources import open_data
-from .data.splits import for_training
+from .data.splits import prepare_splits
 from .messages import UserError, list_some
 from .report.markup import blocks
 
@@ -128,14 +128,16 @@ def _counts(records: Records, classes: list[str]) -> pd.DataFrame:
 # %% ../nbs/checking.ipynb #56e002ee
 def _split_for_training(records: Records, problems: list[str]) -> Records:
     """The records as training would split them. Errors are appended to `problems`."""
+    min_classes = 2
     if has_boxes(records) and len(records):
         try:
             boxed = with_boxes(records)
-            records = boxed if len(records.present) < 2 else records  # only a detector takes those
+            if len(records.present) < 2:  # only a detector can learn from one class
+                records, min_classes = boxed, 1
         except UserError as error:
             problems.append(str(error))
     try:
-        return for_training(records)
+        return prepare_splits(records, min_classes=min_classes)
     except UserError as error:
         problems.append(str(error))
         return records.assign(split=records.table.get("split", "train"))
@@ -143,7 +145,7 @@ def _split_for_training(records: Records, problems: list[str]) -> Records:
 
 def check(data: str | Path) -> Findings:
     """Read every photo and label of some data, and report on it."""
-    records, problems = readable(found := open_data(data))
+    records, problems = drop_unreadable(found := open_data(data))
     records = _split_for_training(with_groups(records), problems)
     counts = _counts(records, found.classes)
     notes = [*filter(None, [records.about]), *_class_notes(counts), *_unused_file_notes(found)]

@@ -12,8 +12,8 @@ __all__ = [
     "anonymised_path",
     "locked",
     "to_csv",
-    "remember",
-    "recall",
+    "cache_put",
+    "cache_get",
     "check_output",
     "write_output",
     "write_report_file",
@@ -110,12 +110,12 @@ def _cache_file(key: str) -> Path:
     return platformdirs.user_cache_path("fgnb") / "notes" / key
 
 
-def remember(key: str, text: str = "") -> None:
+def cache_put(key: str, text: str = "") -> None:
     with suppress(UserError):
         write_atomically(_cache_file(key), text)
 
 
-def recall(key: str) -> str | None:
+def cache_get(key: str) -> str | None:
     """What was last remembered under that key, if anything."""
     with suppress(OSError):
         return _cache_file(key).read_text(encoding="utf-8")
@@ -132,7 +132,7 @@ def _reason_to_keep(path: Path, kind: str) -> str:
         return ""
     if not path.stat().st_mode & stat.S_IWUSR:
         return "is read-only"
-    is_unedited = recall(_output_key(kind, path.read_bytes())) is not None
+    is_unedited = cache_get(_output_key(kind, path.read_bytes())) is not None
     return "" if is_unedited else f"is not {kind} as fgnb wrote it on this machine"
 
 
@@ -149,7 +149,7 @@ def write_output(path: Path, content: str | bytes, kind: str, overwrite: bool = 
     """Write a file that the user has named."""
     check_output(path, kind, overwrite)
     write_atomically(path, content)
-    remember(_output_key(kind, path.read_bytes()))
+    cache_put(_output_key(kind, path.read_bytes()))
 
 
 # %% ../nbs/files.ipynb #ca05efab

@@ -25,7 +25,7 @@ from tqdm import tqdm
 
 
 class UserError(Exception):
-    """A problem that the user can mend. The message says what it is."""
+    """A problem that the user can fix. The message says what it is."""
 
     def _render_traceback_(self) -> list[str]:
         """What Jupyter and papermill show in place of a traceback."""

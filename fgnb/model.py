@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from .data.finding import DRAWING_SUFFIX, Given, named_photos
+from .data.finding import DRAWING_SUFFIX, PhotoInput, named_photos
 from .data.photos import Source, read_photo
 from .engine.acceleration import Acceleration
 from .engine.export import to_onnx
@@ -50,7 +50,7 @@ class Model:
         return self.predictor.method.annotator(self.run)
 
     def _rows(
-        self, photos: Given, failures: dict[str, str], explain: bool, top_k: int | None = None
+        self, photos: PhotoInput, failures: dict[str, str], explain: bool, top_k: int | None = None
     ) -> Iterator[tuple[int, Source, Row]]:
         """Each readable photo, with its number from 1 and its row. The others join `failures`."""
         rows = self.predictor.rows(named_photos(photos), "Predicting", explain, top_k)
@@ -69,7 +69,7 @@ class Model:
 
     def predict(
         self,
-        photos: Given,
+        photos: PhotoInput,
         top_k: int | None = None,
         draw: str | Path | None = None,
         overwrite: bool = False,
@@ -82,7 +82,7 @@ class Model:
         """
         if top_k is not None and (top_k < 1 or top_k % 1):
             raise UserError(f"top_k is a whole number from 1, unlike {top_k}.")
-        task, rows, failures = self.predictor.task, [], dict[str, str]()
+        task, rows, failures = self.predictor.task, list[Row](), dict[str, str]()
         for number, photo, row in self._rows(photos, failures, bool(draw), top_k and int(top_k)):
             if draw:
                 stem, file = Path(row["path"]).stem.strip("<>")[:50], BytesIO()
@@ -93,7 +93,7 @@ class Model:
             rows += [each | {"rank": rank} for rank, each in enumerate(own, 1)] if top_k else own
         return _table(rows, failures)
 
-    def explanations(self, photos: Given) -> pd.DataFrame:
+    def explanations(self, photos: PhotoInput) -> pd.DataFrame:
         """A row for each photo, with all that lies behind its answer, such as P2P-Net's parts."""
         failures: dict[str, str] = {}
         return _table([row for *_, row in self._rows(photos, failures, explain=True)], failures)

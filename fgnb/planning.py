@@ -11,10 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .data.episodes import split_classes, without
+from .data.episodes import drop_classes, split_classes
 from .data.records import Records
 from .data.sources import open_data
-from .data.splits import for_training
+from .data.splits import prepare_splits
 from .engine.acceleration import choose_device
 from .engine.method import Method
 from .engine.plan import Plan
@@ -56,17 +56,20 @@ def prepare(
 ) -> tuple[Records, list[str]]:
     """The checked and split photos of the base and the novel classes, and the latter's names."""
     base, novel = split_classes(records.classes, recipe.novel)
-    records = without(records, set(records.classes) - {*base, *novel})
-    records = method.task_for(records.multilabel).prepare(records)
+    records = drop_classes(records, set(records.classes) - {*base, *novel})
+    task = method.task_for(records.multilabel)
+    records = task.prepare(records)
     photos = begun.table("photos") if begun and (begun.folder / "photos.json").exists() else None
-    return for_training(records, recipe.val_share, recipe.rule_share, photos), novel
+    return prepare_splits(
+        records, recipe.val_share, recipe.rule_share, photos, task.min_classes
+    ), novel
 
 
 def base_records(records: Records, novel: list[str]) -> Records:
     """What a run may see."""
     if not novel:
         return records
-    base = without(records, novel)
+    base = drop_classes(records, novel)
     if len(base.part("train").present) < 2 or not base.scored().present:
         raise UserError(
             f"Without {list_some(novel)}, {records.name} has too little to train and score on."

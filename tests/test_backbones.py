@@ -14,8 +14,8 @@ from test_export import run_onnx
 import fgnb
 from fgnb.engine import trainer
 from fgnb.engine.acceleration import Acceleration
-from fgnb.engine.folding import folded
 from fgnb.engine.method import Batch
+from fgnb.engine.prediction import fold_batch_norm
 from fgnb.ideas.backbones import Backbone
 from fgnb.papers.catalogue import METHODS
 from fgnb.papers.p2p_net_figures import class_maps
@@ -38,7 +38,10 @@ def test_every_method_learns_and_predicts(paper, backbone):
     config = timm.get_pretrained_cfg(backbone)
     assert method.backbone.std.flatten().tolist() == pytest.approx(config.std)
     with torch.no_grad():
-        fast, plain = folded(method, Acceleration(CPU))(batch.images), method.eval()(batch.images)
+        fast, plain = (
+            fold_batch_norm(method, Acceleration(CPU))(batch.images),
+            method.eval()(batch.images),
+        )
     torch.testing.assert_close(fast.logits, plain.logits, rtol=0, atol=1e-3)
 
 

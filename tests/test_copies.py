@@ -15,7 +15,7 @@ from fgnb.data import near_copies
 from fgnb.data.copies import with_groups
 from fgnb.data.records import Records
 from fgnb.data.sources import open_data
-from fgnb.data.splits import for_training, hold_out
+from fgnb.data.splits import hold_out, prepare_splits
 from fgnb.data.toy import toy
 
 CHANGES = {
@@ -39,7 +39,7 @@ def add_copies(files, changes=CHANGES, folder=None):
 
 
 def sides(folder, **options):
-    return for_training(open_data(folder), **options).table.set_index("path")["split"]
+    return prepare_splits(open_data(folder), **options).table.set_index("path")["split"]
 
 
 def test_copies_take_the_side_that_their_original_had(birds):

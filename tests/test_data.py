@@ -11,7 +11,7 @@ from fgnb.data.copies import fingerprint
 from fgnb.data.loading import View, shuffled_batches
 from fgnb.data.photos import read_photo
 from fgnb.data.sources import open_data
-from fgnb.data.splits import draw, for_training
+from fgnb.data.splits import draw, prepare_splits
 from fgnb.settings import paths
 
 
@@ -44,7 +44,7 @@ def test_system_files_are_skipped_and_names_are_kept(tmp_path):
 )
 def test_unusable_folders_name_the_cause(tmp_path, names, cause):
     with pytest.raises(UserError, match=cause):
-        for_training(open_data(make_tree(tmp_path, *names)))
+        prepare_splits(open_data(make_tree(tmp_path, *names)))
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_unusable_folders_name_the_cause(tmp_path, names, cause):
 )
 def test_splits(tmp_path, splits, expected, scored):
     names = [f"{split}{label}/{n}.jpg" for split in splits for label in "ab" for n in range(10)]
-    records = for_training(open_data(make_tree(tmp_path, *names)))
+    records = prepare_splits(open_data(make_tree(tmp_path, *names)))
     assert records.table["split"].value_counts().to_dict() == expected
     assert set(records.scored().table["split"]) == {scored}
 
@@ -68,15 +68,15 @@ def test_a_picture_saved_in_several_ways_stays_on_one_side(birds, tmp_path):
     for file in list(root.rglob("*.jpg")):
         file.with_name(f"{file.stem}.tagged.jpg").write_bytes(file.read_bytes() + b"keywords")
         read_photo(file).image.save(file.with_suffix(".png"))
-    table = for_training(open_data(root), val_share=0.25).table
+    table = prepare_splits(open_data(root), val_share=0.25).table
     originals = table["path"].str.partition(".")[0]
     assert table["digest"].is_unique and table.groupby(originals)["split"].nunique().max() == 1
-    alone = for_training(open_data(birds), val_share=0.25).table["split"].value_counts()
+    alone = prepare_splits(open_data(birds), val_share=0.25).table["split"].value_counts()
     assert table["split"].value_counts().equals(3 * alone) and alone["test"] == 6
 
 
 def test_validation_photos_come_from_the_training_split(birds):
-    plain, tuning = (for_training(open_data(birds), share) for share in (0, 0.25))
+    plain, tuning = (prepare_splits(open_data(birds), share) for share in (0, 0.25))
     assert plain.part("test").files == tuning.part("test").files
     drawn = plain.part("train").table["group"].map(lambda group: draw(group, "val") < 0.25)
     assert len(tuning.part("val")) == drawn.sum() > 0
@@ -84,10 +84,10 @@ def test_validation_photos_come_from_the_training_split(birds):
 
 def test_the_fingerprint_follows_content_not_place(birds, tmp_path):
     copy = shutil.copytree(birds, tmp_path / "moved")
-    original = fingerprint(for_training(open_data(birds)))
-    assert fingerprint(for_training(open_data(copy))) == original
+    original = fingerprint(prepare_splits(open_data(birds)), ["label"])
+    assert fingerprint(prepare_splits(open_data(copy)), ["label"]) == original
     Image.new("RGB", (8, 8)).save(copy / "007" / "000.jpg")
-    assert fingerprint(for_training(open_data(copy))) != original
+    assert fingerprint(prepare_splits(open_data(copy)), ["label"]) != original
 
 
 def test_cub40(real_data):

@@ -12,7 +12,7 @@ from conftest import CPU, ROOT, SMALL, SMALL_FLAGS, narrow, program, voc_xml
 import fgnb
 from fgnb import UserError
 from fgnb.ablation.study import judge_episodes
-from fgnb.data.episodes import draw_episodes
+from fgnb.data.episodes import sample_episodes
 from fgnb.data.records import Object, Records
 from fgnb.data.toy import scenes
 from fgnb.few_shot import methods
@@ -109,20 +109,20 @@ def photos(*contents):
 def test_too_few_classes_or_photos_are_told_in_numbers(capsys):
     uneven = photos(*"aaaabbbbcc", "C")
     with pytest.raises(UserError, match="A 5-way episode needs 5 classes, and there are 3"):
-        draw_episodes(uneven, list("abc"), 5, 1, 2, 9, 0)
+        sample_episodes(uneven, list("abc"), 5, 1, 2, 9, 0)
     with pytest.raises(
         UserError, match="need 3 scored photos.*2 classes have them, and 3 must: c has 2"
     ):
-        draw_episodes(uneven, list("abc"), 3, 1, 2, 9, 0)
+        sample_episodes(uneven, list("abc"), 3, 1, 2, 9, 0)
     assert all(
-        sorted(e.classes) == ["a", "b"] for e in draw_episodes(uneven, list("abc"), 2, 1, 2, 9, 0)
+        sorted(e.classes) == ["a", "b"] for e in sample_episodes(uneven, list("abc"), 2, 1, 2, 9, 0)
     )
     assert "in no episode: c has 2" in capsys.readouterr().err
     with pytest.raises(UserError, match=r"1 shots of each do not leave 1 queries.*\(2\)"):
-        draw_episodes(photos("ab", "bc", "ca"), list("abc"), 3, 1, 1, 1, 0)
+        sample_episodes(photos("ab", "bc", "ca"), list("abc"), 3, 1, 1, 1, 0)
     copies = replace(uneven, table=uneven.table.assign(digest=0))
     with pytest.raises(UserError, match="a has 1"):
-        draw_episodes(copies, list("ab"), 2, 1, 2, 9, 0)
+        sample_episodes(copies, list("ab"), 2, 1, 2, 9, 0)
 
 
 @pytest.mark.parametrize(

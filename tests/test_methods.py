@@ -9,8 +9,8 @@ from conftest import CLASSIFIERS, CPU, PRECISIONS, SMALL, make, narrow
 
 import fgnb
 from fgnb.engine.acceleration import Acceleration
-from fgnb.engine.folding import folded
 from fgnb.engine.method import Batch
+from fgnb.engine.prediction import fold_batch_norm
 from fgnb.engine.recipe import Runtime
 from fgnb.engine.trainer import Step
 
@@ -100,14 +100,16 @@ def test_folding_changes_no_prediction_and_leaves_the_model_alone(paper, backbon
         method.losses(batch)  # moves the running statistics
     before = deepcopy(method.weights())
     torch.testing.assert_close(
-        folded(method, Acceleration(CPU))(batch.images),
+        fold_batch_norm(method, Acceleration(CPU))(batch.images),
         method.eval()(batch.images),
         rtol=0,
         atol=1e-4,
     )
     with Acceleration(CPU, bfloat16=True).autocast():
         assert (
-            folded(method, Acceleration(CPU, bfloat16=True))(batch.images).logits.isfinite().all()
+            fold_batch_norm(method, Acceleration(CPU, bfloat16=True))(batch.images)
+            .logits.isfinite()
+            .all()
         )
     torch.testing.assert_close(method.weights(), before, rtol=0, atol=0)
 

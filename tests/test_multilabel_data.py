@@ -11,7 +11,8 @@ import fgnb
 from fgnb import UserError
 from fgnb.data.copies import fingerprint
 from fgnb.data.sources import open_data
-from fgnb.data.splits import for_training
+from fgnb.data.splits import prepare_splits
+from fgnb.engine.tasks import MultiLabel
 
 VAL = "annotations/instances_val2014.json"
 
@@ -55,7 +56,7 @@ def test_voc_from_an_annotation_tool_has_no_lists(voc):
         file.unlink()
     (voc / "Annotations" / "001.xml").unlink()
     (voc / "JPEGImages" / "000.jpg").rename(voc / "JPEGImages" / "000.JPEG")
-    records = for_training(open_data(voc))
+    records = prepare_splits(open_data(voc))
     assert len(records) == 47 and set(sizes(records)) == {"train", "test"}
     assert "1 without an XML file" in records.about
 
@@ -79,7 +80,7 @@ def test_a_split_without_labels_is_never_scored(kind, voc, coco, scene_run):
     name = "image_info_test2014" if kind == "image_info" else "instances_test2014"
     bare = {"images": [{"id": 1, "file_name": "a.jpg"}], "categories": []}
     (coco / "annotations" / f"{name}.json").write_text(json.dumps(bare))
-    records = for_training(open_data(data))
+    records = prepare_splits(open_data(data))
     assert (
         sizes(records) == {"train": 32, "val": 16} and "test split has no labels" in records.about
     )
@@ -132,24 +133,24 @@ def test_all_broken_xml_files_are_named_at_once(voc):
 
 
 def test_the_threshold_never_sees_a_scored_photo(voc):
-    records = for_training(open_data(voc), rule_share=0.25)
+    records = prepare_splits(open_data(voc), rule_share=0.25)
     assert set(sizes(records)) == {"train", "tune", "val"} and sizes(records)["val"] == 16
     assert records.validation().files == records.part("tune").files
     assert records.scored().files == open_data(voc).part("val").files
-    assert not for_training(open_data(voc)).validation()
+    assert not prepare_splits(open_data(voc)).validation()
 
 
 def test_marking_an_object_difficult_changes_the_fingerprint(voc):
-    before = fingerprint(for_training(open_data(voc)))
+    before = fingerprint(prepare_splits(open_data(voc)), MultiLabel.columns)
     file = voc / "Annotations" / "000.xml"
     file.write_text(file.read_text().replace("<difficult>0", "<difficult>1"))
-    assert fingerprint(for_training(open_data(voc))) != before
+    assert fingerprint(prepare_splits(open_data(voc)), MultiLabel.columns) != before
 
 
 def test_real_voc_agrees_with_its_own_class_lists(real_data):
     records = open_data(real_data / "voc07")
     assert sizes(records) == {"train": 2501, "val": 1255} and records.benchmark is None
-    targets = records.targets(records.classes)
+    targets = MultiLabel(records.classes).targets(records)
     for column, name in zip(targets.T, records.classes, strict=True):
         files = [lists(records.root) / f"{name}_{split}.txt" for split in ("train", "val")]
         theirs = np.concatenate([np.loadtxt(file, int)[:, 1] for file in files])

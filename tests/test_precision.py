@@ -11,7 +11,7 @@ import fgnb
 from fgnb import UserError
 from fgnb.engine import trainer
 from fgnb.engine.acceleration import Acceleration, choose_device
-from fgnb.engine.folding import folded
+from fgnb.engine.prediction import fold_batch_norm
 from fgnb.papers.catalogue import METHODS
 
 HALF = Acceleration(CPU, bfloat16=True, tuned=True)
@@ -25,7 +25,7 @@ def test_logits_that_bfloat16_would_tie_stay_apart(paper):
             layer.weight.detach().zero_()
             layer.bias.detach().copy_(torch.tensor([67.08, 67.2, 0]))
     with torch.no_grad(), HALF.autocast():
-        logits = folded(method, HALF)(batch.images).logits
+        logits = fold_batch_norm(method, HALF)(batch.images).logits
     heads = 4 if paper == "p2p-net" else 1
     assert (logits[:, 1] - logits[:, 0]).tolist() == pytest.approx([0.12 * heads] * 4, abs=1e-3)
 
@@ -51,7 +51,7 @@ def test_convolutions_of_tiny_maps_have_the_right_gradients(kernel, stride):
     torch.manual_seed(0)
     for size, groups in itertools.product([(1, 1), (2, 1), (2, 2), (3, 3), (8, 8)], [1, 32]):
         layer = torch.nn.Conv2d(32, 32, kernel, stride, kernel // 2, groups=groups)
-        HALF.place(layer)
+        HALF.move_model(layer)
         maps, gradients = torch.randn(4, 32, *size).contiguous(memory_format=HALF.layout), []
         for acceleration in (Acceleration(CPU), HALF):
             with acceleration.autocast():
@@ -77,7 +77,7 @@ def test_training_leaves_cudnns_settings_to_the_user(birds, monkeypatch):
         cudnn.conv.fp32_precision = before
     assert seen == {(True, False, "ieee")}
     monkeypatch.setattr(cudnn, "deterministic", False)
-    with HALF.autotuning():
+    with HALF.cudnn_benchmark():
         assert cudnn.benchmark
     assert not cudnn.benchmark
 

@@ -14,6 +14,7 @@ import fgnb
 from fgnb import UserError
 from fgnb.data.records import with_boxes
 from fgnb.data.sources import open_data
+from fgnb.engine.tasks import Detection
 
 CLEAN = "path,label,split\nday 1/a.jpg,007,train\nday 1/ä.jpg,NA,train\nday 2/c.jpg,=鳥,test\n"
 EXPECTED = [
@@ -132,7 +133,7 @@ def test_boxes_are_of_the_upright_photo(sheet):
     tags[274] = 6
     Image.new("RGB", (200, 100)).save("mine/day 1/a.jpg", exif=tags)
     records = with_boxes(sheet(BOXES + "day 1/a.jpg;a;25;100;50;200"))
-    assert records.targets(["a"]).tolist() == [[[0.25, 0.5, 0.5, 1, 0, 0]]]
+    assert Detection(["a"]).targets(records).tolist() == [[[0.25, 0.5, 0.5, 1, 0, 0]]]
 
 
 def test_a_folder_is_read_by_its_sheet_unless_its_folders_are_the_classes(sheet):

@@ -51,7 +51,7 @@ def test_tuned_prediction_gives_the_plain_scores(paper, two_threads):
     assert len(set(plain)) == len(files) or isinstance(method, Detector)
 
 
-def test_lanes_keep_the_order_and_each_photos_answer(trained, birds, two_threads):
+def test_batches_keep_the_order_and_each_photos_answer(trained, birds, two_threads):
     model = fgnb.load(trained)
     together = model.predict(birds)
     for number in (0, 13, 29):

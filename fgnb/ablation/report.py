@@ -17,9 +17,9 @@ import seaborn as sns
 from IPython.display import HTML
 
 from .study import FULL, Claim, Variant, judge, judge_episodes, score_all, summarise
-from ..engine.evaluation import rank_metrics
 from ..engine.plan import Plan
-from ..engine.runs import MEASURES, Run, saved_scores
+from ..engine.runs import Run
+from ..engine.tasks import MultiLabel, ensemble
 from ..few_shot.benchmark import report_blocks
 from ..files import write_atomically, write_report_file
 from ..papers.baseline import Baseline
@@ -32,28 +32,30 @@ _Result = dict[str, Any]
 
 
 def _findings(
-    whole: Plan, variants: dict[str, Variant], claims: Sequence[Claim], runs: dict[str, list[Run]]
+    full: Plan, variants: dict[str, Variant], claims: Sequence[Claim], runs: dict[str, list[Run]]
 ) -> _Result:
     scores, first = score_all(variants, runs), next(iter(runs.values()))[0]
-    figures = [f for f in whole.method.published + Baseline.published if f.measure == first.measure]
-    own = [figure for figure in figures if figure.benchmark == whole.records.benchmark]
+    figures = [f for f in full.method.published + Baseline.published if f.measure == first.measure]
+    own = [figure for figure in figures if figure.benchmark == full.records.benchmark]
     benchmark = (own or figures)[0].benchmark if figures else None
     published = {figure.model: figure.score for figure in figures if figure.benchmark == benchmark}
     rows: list[dict[str, Any]] = [
         {"variant": name, **summarise(scores[name]), "published": published.get(variant.published)}
-        | {"runs": [run.folder.relative_to(whole.folder).as_posix() for run in runs[name]]}
+        | {"runs": [run.folder.relative_to(full.folder).as_posix() for run in runs[name]]}
         for name, variant in variants.items()
     ]
     for row, variant in zip(rows, variants.values(), strict=True):
         if variant.averaged_with:  # no run has its metrics
             pair = [runs[name][0] for name in (row["variant"], variant.averaged_with)]
-            output = whole.recipe.output
-            row["metrics"] = rank_metrics(*saved_scores(pair), first.record.classes, output)
+            task = MultiLabel(first.record.classes, output=full.recipe.output)
+            row["metrics"] = task.ranking_metrics(
+                ensemble([run.table("predictions") for run in pair])
+            )
     return first.record.model_dump(include={"device", "commit", "versions"}) | {
-        "title": whole.method.title,
-        "measure": MEASURES[first.measure],
+        "title": full.method.title,
+        "measure": first.task.measure_name,
         "published_on": benchmark,
-        **whole.record.model_dump(include={"paper", "data", "recipe_name", "recipe", "weights"}),
+        **full.record.model_dump(include={"paper", "data", "recipe_name", "recipe", "weights"}),
         "rows": rows,
         "claims": [judge(claim, scores) for claim in claims],
     }

@@ -32,7 +32,8 @@ import torch
 from ..engine.fitting import fit
 from ..engine.plan import Plan
 from ..engine.recipe import format_value
-from ..engine.runs import Run, saved_scores
+from ..engine.runs import Run
+from ..engine.tasks import ensemble
 from ..messages import UserError
 from ..metrics import multilabel
 from ..papers.baseline import Baseline, baseline_recipe
@@ -46,7 +47,7 @@ class Variant(NamedTuple):
     changes: Mapping[str, Any] = {}  # to the method's recipe
     baseline: bool = False  # the plain model, with the settings that it can share
     published: str = ""  # the model in the published figures that this one corresponds to
-    column: str = "label"  # the column of its predictions that is scored
+    column: str = ""  # a column of its predictions that is scored in place of `label`
     averaged_with: str = ""  # another variant, whose multi-label scores are added to its own
 
 
@@ -138,14 +139,12 @@ class _Scores(NamedTuple):
     draws: np.ndarray  # their mean in each bootstrap sample of the test photos
 
 
-def _scored(runs: Sequence[Run], answer: str) -> tuple[float, np.ndarray]:
-    """The score of one run or of the mean of several, and its draws."""
-    if runs[0].measure == "top1":
-        table = runs[0].table("predictions")
-        right = 100.0 * (table[answer] == table["truth"]).to_numpy()
-        return right.mean(), multilabel.resampled_counts(len(right)) @ right / len(right)
-    scores, targets = saved_scores(runs)
-    return multilabel.mean_ap(scores, targets), multilabel.resampled_map(scores, targets)
+def _scored(runs: Sequence[Run], column: str) -> tuple[float, np.ndarray]:
+    """The score of one run or of the ensemble of several, and its bootstrap samples."""
+    tables, task = [run.table("predictions") for run in runs], runs[0].task
+    table = ensemble(tables) if len(tables) > 1 else tables[0]
+    table = table.assign(label=table[column]) if column else table
+    return task.score(table), task.resampled(table)
 
 
 def score_all(variants: Mapping[str, Variant], runs: Mapping[str, list[Run]]) -> dict[str, _Scores]:

@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = [
-    "IDENTITY",
+    "IDENTITY_COLUMNS",
     "fingerprint",
     "identify",
-    "readable",
-    "all_readable",
+    "drop_unreadable",
+    "require_readable",
     "group_copies",
     "with_groups",
 ]
@@ -25,25 +25,25 @@ import numpy as np
 import pandas as pd
 
 from . import near_copies
-from .photos import attempt_all, photo_size, read_photo
+from .photos import map_catching_errors, photo_size, read_photo
 from .records import Records
 from ..files import digest
 from ..messages import UserError
 
 
-def fingerprint(records: Records) -> str:
+def fingerprint(records: Records, label_columns: list[str]) -> str:
     """Changes with any photo, label or split, but not when the folder moves."""
-    rows = records.table[["digest", *records.label_columns, "split"]].values.tolist()
+    rows = records.table[["digest", *label_columns, "split"]].values.tolist()
     return digest(json.dumps([*rows, *records.declared]).encode())
 
 
 # %% ../../nbs/data/copies.ipynb #d4059225
-IDENTITY = ["digest", "pixels", "embedding", "aspect_ratio"]
+IDENTITY_COLUMNS = ["digest", "pixels", "embedding", "aspect_ratio"]
 _features_cache: dict[str, tuple[str, str, float]] = {}  # by the digest of the file
 
 
 def identify(file: Path) -> tuple[str, str, str, float]:
-    """A photo's `IDENTITY`. The embedding is in hexadecimal, and the aspect ratio at least 1."""
+    """A photo's `IDENTITY_COLUMNS`: the embedding in hexadecimal, the aspect ratio at least 1."""
     try:
         file_digest = digest(file.read_bytes())
     except OSError:
@@ -57,19 +57,19 @@ def identify(file: Path) -> tuple[str, str, str, float]:
     return file_digest, *_features_cache[file_digest]
 
 
-def readable(records: Records) -> tuple[Records, list[str]]:
-    """The records of the photos that can be read, with `IDENTITY`, and why the others cannot."""
-    outcomes = attempt_all(identify, records.files)
+def drop_unreadable(records: Records) -> tuple[Records, list[str]]:
+    """The readable photos' records, with `IDENTITY_COLUMNS`, and why the others are not."""
+    outcomes = map_catching_errors(identify, records.files)
     is_readable = [not isinstance(each, UserError) for each in outcomes]
     table = records.table.loc[is_readable]
-    found = pd.DataFrame([*compress(outcomes, is_readable)], table.index, IDENTITY)
+    found = pd.DataFrame([*compress(outcomes, is_readable)], table.index, IDENTITY_COLUMNS)
     failures = [str(each) for each in outcomes if isinstance(each, UserError)]
     return replace(records, table=table.assign(**found)), failures
 
 
-def all_readable(records: Records) -> Records:
+def require_readable(records: Records) -> Records:
     """The same, but one error names all photos that cannot be read."""
-    records, failures = readable(records)
+    records, failures = drop_unreadable(records)
     if failures:
         raise UserError("\n".join(failures))
     return records
@@ -113,6 +113,6 @@ def with_groups(records: Records) -> Records:
     """The records with a `group` column, which is equal for a photo and its copies."""
     if "group" in records.table:
         return records
-    records = records if "pixels" in records.table else all_readable(records)
+    records = records if "pixels" in records.table else require_readable(records)
     files = dict(zip(records.table["digest"], records.files, strict=True))
     return records.assign(group=group_copies(records.table, files.get))

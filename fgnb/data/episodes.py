@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = [
     "SplitName",
-    "Place",
+    "ObjectIndex",
     "split_classes",
-    "without",
+    "drop_classes",
     "Episode",
-    "places_by_class",
-    "draw_episodes",
+    "objects_by_class",
+    "sample_episodes",
     "to_json",
 ]
 
@@ -71,7 +71,7 @@ def split_classes(classes: list[str], name: SplitName) -> tuple[list[str], list[
 
 
 # %% ../../nbs/data/episodes.ipynb #efadd6c1
-def without(records: Records, classes: Collection[str]) -> Records:
+def drop_classes(records: Records, classes: Collection[str]) -> Records:
     """The records without those classes, and without every photo that holds one of them."""
     table, removed = records.as_multilabel().table, set(classes)
     kept = (table["labels"] + table["ignored"]).map(removed.isdisjoint).astype(bool)
@@ -84,21 +84,21 @@ def without(records: Records, classes: Collection[str]) -> Records:
 
 
 # %% ../../nbs/data/episodes.ipynb #ae75c875
-Place = tuple[int, int]  # a photo's row in the records, and an object's index in that photo
+ObjectIndex = tuple[int, int]  # a photo's row in the records, and an object's index in that photo
 
 
 class Episode(NamedTuple):
     classes: list[str]
-    support: list[list[Place]]  # for each class
+    support: list[list[ObjectIndex]]  # for each class
     queries: list[int]
 
 
-def places_by_class(records: Records) -> dict[str, dict[int, list[int]]]:
+def objects_by_class(records: Records) -> dict[str, dict[int, list[int]]]:
     """For each class, its objects in each photo, except difficult objects and duplicate photos."""
     found: dict[str, dict[int, list[int]]] = {}
     copies = records.table.get("group", records.table["digest"]).duplicated().tolist()
     for photo, row in enumerate(records.table.itertuples()):
-        objects = row.objects if records.boxed else [(row.label, None, False)]
+        objects = row.objects if records.multilabel else [(row.label, None, False)]
         for place, (label, _, difficult) in enumerate(objects):
             if not difficult and not copies[photo]:
                 found.setdefault(label, {}).setdefault(photo, []).append(place)
@@ -126,13 +126,13 @@ def _sample_episode(
     )
 
 
-def draw_episodes(
+def sample_episodes(
     records: Records, classes: list[str], ways: int, shots: int, queries: int, count: int, seed: int
 ) -> list[Episode]:
     """Episodes among those of `classes` that have enough photos in `records`."""
     if len(classes) < ways:
         raise UserError(f"A {ways}-way episode needs {ways} classes, and there are {len(classes)}.")
-    pools, needed = places_by_class(records), shots + queries
+    pools, needed = objects_by_class(records), shots + queries
     sizes = {name: len(pools.get(name, ())) for name in classes}
     eligible = [name for name, size in sizes.items() if size >= needed]
     short = list_some([f"{name} has {size}" for name, size in sizes.items() if size < needed], 20)

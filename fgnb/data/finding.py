@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = [
     "DRAWING_SUFFIX",
-    "Given",
+    "PhotoInput",
     "is_system_file",
     "is_photo",
     "walk",
@@ -65,7 +65,7 @@ def find_photos(folder: Path) -> list[str]:
 
 
 # %% ../../nbs/data/finding.ipynb #dfa35bb1
-Given = Source | Iterable[Source]
+PhotoInput = Source | Iterable[Source]
 
 
 def _photos_at(name: str | os.PathLike) -> list[Named]:
@@ -100,7 +100,7 @@ def _snapshot(photo: Named) -> Named:
         return photo._replace(content=error)
 
 
-def named_photos(given: Given) -> Iterable[Named]:
+def named_photos(given: PhotoInput) -> Iterable[Named]:
     """Each photo with its name: a list, unless `given` is an iterator."""
     is_picture = isinstance(given, np.ndarray) and given.ndim < 4 and given.dtype.kind not in "OU"
     is_single = is_picture or isinstance(given, str) or not isinstance(given, Iterable)

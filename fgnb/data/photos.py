@@ -16,7 +16,7 @@ __all__ = [
     "size_keeping_aspect",
     "read_keeping_aspect",
     "thumbnail",
-    "attempt_all",
+    "map_catching_errors",
     "raise_failures",
     "photo_size",
 ]
@@ -228,7 +228,9 @@ def thumbnail(image: Image.Image, side: int = 128) -> str:
 
 
 # %% ../../nbs/data/photos.ipynb #cbc8ab09
-def attempt_all(work: Callable[[Item], Result], photos: Sequence[Item]) -> list[Result | UserError]:
+def map_catching_errors(
+    work: Callable[[Item], Result], photos: Sequence[Item]
+) -> list[Result | UserError]:
     """The result of `work` for each photo, or the `UserError` that it raised."""
 
     def attempt(photo: Item) -> Result | UserError:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from .photos import Source, Trimmed, attempt_all, photo_size, raise_failures
+from .photos import Source, Trimmed, map_catching_errors, photo_size, raise_failures
 from ..messages import UserError, list_some, say
 
 
@@ -37,16 +37,6 @@ def table_of_objects(photos: Iterable[tuple[str, str, list[Object]]]) -> pd.Data
     return pd.DataFrame(rows, columns=["path", "labels", "ignored", "split", "objects"])
 
 
-def _box_targets(table: pd.DataFrame, class_index: dict[str, int]) -> np.ndarray:
-    most = max(map(len, table["objects"]), default=0) or 1
-    targets = np.tile(np.array([0, 0, 0, 0, -1, 0], np.float32), (len(table), most, 1))
-    for row, objects, size in zip(targets, table["objects"], table["size"], strict=True):
-        for slot, (label, box, difficult) in enumerate(objects):
-            if label in class_index:
-                row[slot] = [*np.divide(box, [*size, *size]), class_index[label], difficult]
-    return targets
-
-
 @dataclass(frozen=True)
 class Records:
     name: str
@@ -58,7 +48,6 @@ class Records:
     unlabelled: tuple[str, ...] = ()  # splits that have no labels, and so no rows
     held_out: tuple[str, ...] = ()  # classes whose photos have been taken out
     banner: int = 0  # pixel rows to crop from the bottom of every photo
-    boxed: bool = False  # whether boxes are the targets; such records are multi-label too
 
     def __len__(self) -> int:
         return len(self.table)
@@ -75,10 +64,6 @@ class Records:
     @property
     def multilabel(self) -> bool:
         return "labels" in self.table
-
-    @property
-    def label_columns(self) -> list[str]:
-        return ["labels", "ignored", *["objects"] * self.boxed] if self.multilabel else ["label"]
 
     @property
     def present(self) -> set[str]:
@@ -112,29 +97,14 @@ class Records:
         """The validation split, perhaps empty: neither trained on nor reported."""
         return self.part("val" if self.part("test") else "tune")
 
-    def targets(self, classes: list[str]) -> np.ndarray:
-        """Each photo's index in `classes`, which are matched by name.
-
-        For multi-label data `(N, C)`: 1 where a class is present, 0 if absent, -1 if ignored.
-        For boxed data `(N, M, 6)`: for each object its box in fractions of the photo, its class's
-        index, and whether it is difficult. Padding rows have a box of zeros and the class -1.
-        """
-        if unknown := sorted(self.present - set(classes)):
+    def check_classes(self, trained: list[str]) -> None:
+        """Refuse photos of a class that is not among those, which are matched by name."""
+        if unknown := sorted(self.present - set(trained)):
             raise UserError(
                 f"{self.name} has classes with no training photo: {list_some(unknown, 20)}. "
                 f"Classes are matched by their exact names, which in training are: "
-                f"{list_some(classes)}."
+                f"{list_some(trained)}."
             )
-        class_index = {name: index for index, name in enumerate(classes)}
-        if self.boxed:
-            return _box_targets(self.table, class_index)
-        if not self.multilabel:
-            return np.array([class_index[label] for label in self.table["label"]], np.int64)
-        targets = np.zeros((len(self), len(classes)), np.int8)
-        for column, value in [("ignored", -1), ("labels", 1)]:
-            for row, names in zip(targets, self.table[column], strict=True):
-                row[[class_index[name] for name in names if name in class_index]] = value
-        return targets
 
 
 # %% ../../nbs/data/records.ipynb #41709ed7
@@ -158,7 +128,7 @@ def with_boxes(records: Records) -> Records:
             f"each row, or a folder in the layout of VOC or COCO. {records.about}".strip()
         )
     table = records.as_multilabel().table
-    sizes = raise_failures(attempt_all(photo_size, records.photos))
+    sizes = raise_failures(map_catching_errors(photo_size, records.photos))
     if "objects" not in table:
         single = [[Object(*pair)] for pair in zip(table["label"], table["box"], strict=True)]
         table = table.assign(objects=single)
@@ -176,4 +146,4 @@ def with_boxes(records: Records) -> Records:
         raise UserError(f"Fix or remove these boxes of {records.root}: {list_some(faults, 20)}.")
     if faults:
         say(f"Leaving out these boxes: {list_some(faults, 20)}.")
-    return replace(records, table=table.assign(objects=valid, size=sizes), boxed=True)
+    return replace(records, table=table.assign(objects=valid, size=sizes))

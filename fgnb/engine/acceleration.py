@@ -30,7 +30,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..data.photos import Item, Result, prefetch
+from ..data.photos import Item
 from .distributed import World
 from .recipe import Runtime
 from ..messages import UserError, say
@@ -151,18 +151,18 @@ class Acceleration:
         return cls(device, bfloat16[runtime.precision], tuned, compiled and world.size == 1, world)
 
     @property
-    def graphed(self) -> bool:
+    def uses_cuda_graph(self) -> bool:
         return self.tuned and self.device.type == "cuda" and self.world.size == 1
 
     @property
-    def layout(self) -> torch.memory_format:
+    def memory_format(self) -> torch.memory_format:
         return torch.channels_last if self.tuned else torch.contiguous_format
 
-    def place(self, model: nn.Module) -> None:
+    def move_model(self, model: nn.Module) -> None:
         """Move a model to the device, with its convolutions in our memory format."""
         for layer in model.to(self.device).modules():
             if isinstance(layer, nn.Conv2d):  # other layers may hold tensors that are not 4-D
-                layer.to(memory_format=self.layout)  # type: ignore
+                layer.to(memory_format=self.memory_format)  # type: ignore
 
     @contextmanager
     def autocast(self, cached: bool = False) -> Iterator[None]:
@@ -175,7 +175,7 @@ class Acceleration:
             yield
 
     @contextmanager
-    def autotuning(self) -> Iterator[None]:
+    def cudnn_benchmark(self) -> Iterator[None]:
         """Enable `cudnn.benchmark`, unless the caller has asked for determinism."""
         cudnn = torch.backends.cudnn
         before, cudnn.benchmark = cudnn.benchmark, self.tuned and not cudnn.deterministic
@@ -184,15 +184,15 @@ class Acceleration:
         finally:
             cudnn.benchmark = before
 
-    def stage(self, batch: Tensor) -> Tensor:
+    def pin_memory(self, batch: Tensor) -> Tensor:
         """Pin a host tensor's memory, so that its copy to a GPU can be non-blocking."""
         return batch.pin_memory() if self.device.type == "cuda" else batch
 
-    def fetch(self, staged: Tensor) -> Tensor:
+    def to_device(self, staged: Tensor) -> Tensor:
         return staged.to(self.device, non_blocking=self.device.type == "cuda")
 
     @contextmanager
-    def keeping_memory(self) -> Iterator[None]:
+    def retain_freed_memory(self) -> Iterator[None]:
         """Within this block, glibc does not give freed memory back to the system."""
         enabled = self.tuned and self.device.type == "cpu" and _GLIBC
         try:
@@ -200,26 +200,6 @@ class Acceleration:
             yield
         finally:
             _tune_malloc(_RELEASE_MEMORY if enabled else {})
-
-    def map_threaded(
-        self, work: Callable[[Item], Result], items: Iterable[Item]
-    ) -> Iterator[Result]:
-        """Like `map`. On a CPU, several worker threads each use a share of the cores."""
-        threads = torch.get_num_threads()
-        if self.device.type != "cpu" or not self.tuned or threads == 1:
-            yield from map(work, items)
-            return
-        workers = min(max(threads // 4, 2), 8)
-
-        def run_in_worker(item: Item) -> Result:
-            if torch.get_num_threads() != threads // workers:
-                torch.set_num_threads(threads // workers)  # for this thread, and for later ones
-            return work(item)
-
-        try:
-            yield from prefetch(run_in_worker, items, workers)
-        finally:
-            torch.set_num_threads(threads)
 
     def __str__(self) -> str:
         options = {"channels-last": self.tuned, "compiled": self.compiled}

@@ -22,7 +22,7 @@ def _predictions(
     """Each photo's row, beside its `path` and its `truth`."""
     if not records.present:
         raise UserError(f"No photo of {records.name} that would be scored has a label.")
-    predictor.task.targets(records)  # refuses a class that the model has never seen
+    records.check_classes(predictor.task.classes)
     table, (truth, *others) = records.table.reset_index(drop=True), predictor.task.columns
     rows = predictor(records.photos, description, explain)
     rows = rows.drop(columns=list(predictor.method.large_outputs), errors="ignore")

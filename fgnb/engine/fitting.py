@@ -15,7 +15,7 @@ from functools import partial
 
 import torch
 
-from ..data.copies import IDENTITY
+from ..data.copies import IDENTITY_COLUMNS
 from ..data.loading import PhotoStore
 from .acceleration import explain_out_of_memory
 from .distributed import World, broadcast_tensors
@@ -99,7 +99,7 @@ def _claimed(plan: Plan) -> Iterator[Run]:
         try:
             if not run.metrics:  # or another process has finished it meanwhile
                 run.save_record()
-                columns = ["path", *plan.task.columns, "split", *IDENTITY]
+                columns = ["path", *plan.task.columns, "split", *IDENTITY_COLUMNS]
                 run.save_table("photos", plan.records.table[columns])
             yield run
         except (UserError, KeyboardInterrupt) as stop:

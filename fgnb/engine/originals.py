@@ -13,16 +13,16 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..data.copies import IDENTITY, all_readable, group_copies, identify
+from ..data.copies import IDENTITY_COLUMNS, group_copies, identify, require_readable
 from ..data.photos import prefetch
 from ..data.records import Records
 from .runs import Run
-from ..files import digest, recall, remember
+from ..files import cache_get, cache_put, digest
 
 
 def remember_photos(records: Records, fingerprint: str) -> None:
     files = (str(file.absolute()) for file in records.files)
-    remember(
+    cache_put(
         f"photos/{fingerprint}", json.dumps(dict(zip(records.table["digest"], files, strict=True)))
     )
 
@@ -36,7 +36,7 @@ class Originals:
             self.places.setdefault(row.digest, []).append(root / row.path)
         for key in [run.record.data.fingerprint, *(each.support for each in run.record.enrolments)]:
             for known, file in json.loads(
-                key.isalnum() and recall(f"photos/{key}") or "{}"
+                key.isalnum() and cache_get(f"photos/{key}") or "{}"
             ).items():
                 self.places.setdefault(known, []).append(Path(file))
 
@@ -60,7 +60,7 @@ def _used_photos(run: Run, originals: Originals) -> pd.DataFrame:
     photos, record = originals.photos, run.record
     chose = record.recipe["val_share"] or not run.task.exclusive
     splits = {"train", "support", *["tune", "val"] * bool(chose)} - {record.data.scored_on}
-    used = photos[photos["split"].isin(splits)].reindex(columns=["path", *IDENTITY])
+    used = photos[photos["split"].isin(splits)].reindex(columns=["path", *IDENTITY_COLUMNS])
     lacking = used["digest"][used["pixels"].isna()]
     found = {known: identify(file) for known in lacking if (file := originals.file(known))}
     rows = [(path, *found.get(rest[0], rest)) for path, *rest in used.values]
@@ -69,7 +69,7 @@ def _used_photos(run: Run, originals: Originals) -> pd.DataFrame:
 
 def mark_training_copies(records: Records, runs: list[Run]) -> Records:
     """The records with `is_copy`: whether one of the runs has seen that photo, or a copy of it."""
-    records, finders = all_readable(records), [Originals(run, records.root) for run in runs]
+    records, finders = require_readable(records), [Originals(run, records.root) for run in runs]
     table, used = records.table, pd.concat(map(_used_photos, runs, finders))
     files = dict(zip(table["digest"], records.files, strict=True))
 

@@ -70,7 +70,7 @@ class Plan:
             name=records.name,
             benchmark=records.benchmark,
             about=records.about,
-            fingerprint=fingerprint(records),
+            fingerprint=fingerprint(records, self.task.columns),
             splits=records.table["split"].value_counts().to_dict(),
             scored_on=records.scored().table["split"].iloc[0],
             boxed=self.task.boxed,

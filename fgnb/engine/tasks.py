@@ -71,6 +71,7 @@ class Task(ABC):
     measure_name: ClassVar[str] = "mAP"
     columns: ClassVar[list[str]]  # those of the records that hold the labels
     decoded: ClassVar[tuple[str, ...]] = ("logits", "regions")  # the outputs that it reads
+    min_classes: ClassVar[int] = 2
     exclusive: ClassVar[bool] = False  # a photo has exactly one class
     boxed: ClassVar[bool] = False  # the targets and the answers are boxes
 
@@ -85,12 +86,7 @@ class Task(ABC):
 
     def targets(self, records: Records) -> np.ndarray:
         """The targets of some records, whose classes are matched with ours by name."""
-        if unseen := sorted(records.present - set(self.classes)):
-            raise UserError(
-                f"{records.name} has classes with no training photo: {list_some(unseen, 20)}. "
-                "Classes are matched by their exact names, which in training are: "
-                f"{list_some(self.classes)}."
-            )
+        records.check_classes(self.classes)
         return self.encode(records.table)
 
     def truth(self, predictions: pd.DataFrame) -> np.ndarray:
@@ -297,7 +293,7 @@ class MultiLabel(Task):
     def predicted(self, scores: np.ndarray, threshold: Any = None) -> np.ndarray:
         """Whether each class is predicted, for `(..., C)` probabilities."""
         best = scores.max(axis=-1, keepdims=True) if self.output == "softmax" else 1
-        return scores >= (threshold or self.threshold) * best
+        return scores >= np.multiply(threshold or self.threshold, best)
 
     def calibrate(self, predict: Callable[..., pd.DataFrame], validation: Records) -> None:
         """Take the threshold with the best overall F1. Of equals, the nearest to ours."""
@@ -378,6 +374,7 @@ def ensemble(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
 @dataclass
 class Detection(Task):
     columns, boxed = ["labels", "ignored", "objects"], True
+    min_classes = 1  # the other is the background
     decoded = ("confidences", "classes", "regions")
 
     def __post_init__(self) -> None:
@@ -385,7 +382,7 @@ class Detection(Task):
 
     @classmethod
     def prepare(cls, records: Records) -> Records:
-        return records if records.boxed else with_boxes(records)
+        return with_boxes(records)
 
     def encode(self, table: pd.DataFrame) -> np.ndarray:
         index = {name: position for position, name in enumerate(self.classes)}
@@ -407,7 +404,7 @@ class Detection(Task):
 
     def predict(self, method: Any, images: Tensor, explain: bool) -> Outputs:
         confidences, classes, boxes = method.detect(images)
-        regions = boxes / method.recipe.test_view.stretch(images)
+        regions = boxes / method.recipe.test_view.box_scale(images)
         return {"confidences": confidences, "classes": classes, "regions": regions}
 
     def top_answers(self, outputs: Outputs, count: int) -> list[Answer]:

@@ -48,7 +48,7 @@ def make_optimiser(method: Method, acceleration: Acceleration) -> torch.optim.Op
         rate = recipe.lr * factors.get(parameter, 1)
         decays = recipe.decayed == "all" or parameter.ndim > 1
         kinds.setdefault((rate, recipe.weight_decay * decays), []).append(parameter)
-    device = acceleration.device if acceleration.graphed else "cpu"
+    device = acceleration.device if acceleration.uses_cuda_graph else "cpu"
     groups = [
         {"params": parameters, "lr": torch.tensor(rate, device=device), "weight_decay": decay}
         for (rate, decay), parameters in kinds.items()
@@ -57,7 +57,9 @@ def make_optimiser(method: Method, acceleration: Acceleration) -> torch.optim.Op
     if recipe.optimiser == "sgd":
         return torch.optim.SGD(groups, momentum=recipe.momentum, fused=fused)
     betas = (recipe.momentum, 0.999)
-    return torch.optim.AdamW(groups, betas=betas, capturable=acceleration.graphed, fused=fused)
+    return torch.optim.AdamW(
+        groups, betas=betas, capturable=acceleration.uses_cuda_graph, fused=fused
+    )
 
 
 # %% ../../nbs/engine/trainer.ipynb #f274d356
@@ -69,7 +71,7 @@ class Step:
 
     def __init__(self, method: Method, acceleration: Acceleration) -> None:
         self.method, self.acceleration, self.world = method, acceleration, acceleration.world
-        acceleration.place(method)
+        acceleration.move_model(method)
         self.optimiser = make_optimiser(method, acceleration)
         self.rates = [float(group["lr"]) for group in self.optimiser.param_groups]
         self.names: list[str] = []
@@ -80,7 +82,7 @@ class Step:
         elif acceleration.compiled:
             torch.compiler.reset()  # it compiles one function eight times at most, over all runs
             self.losses = torch.compile(method.losses, fullgraph=True, dynamic=False)
-        replays = acceleration.graphed and method.fixed_shapes
+        replays = acceleration.uses_cuda_graph and method.fixed_shapes
         self.replayed = CudaGraphStep(self._update) if replays else None
 
     def _update(self, images: Tensor, labels: Tensor) -> Tensor:
@@ -106,7 +108,7 @@ class Step:
     def __call__(self, batch: Batch, lr_factor: float = 1.0) -> Tensor:
         for group, rate in zip(self.optimiser.param_groups, self.rates, strict=True):
             group["lr"].fill_(rate * lr_factor)
-        images = batch.images.contiguous(memory_format=self.acceleration.layout)
+        images = batch.images.contiguous(memory_format=self.acceleration.memory_format)
         try:
             return (self.replayed or self._update)(images, batch.labels)
         except torch._dynamo.exc.TorchDynamoException as error:  # also a missing or unfit Triton
@@ -155,19 +157,19 @@ def epoch_batches(step: Step, photos: PhotoStore, labels: Tensor, world: World) 
     def gather(indices: list[int]) -> list[Tensor]:
         own = world.shard(indices)
         if not recipe.keeps_aspect:
-            return [acceleration.stage(source[own]) for source in (photos, labels)]
+            return [acceleration.pin_memory(source[own]) for source in (photos, labels)]
         cut = (
             crop_square(photos.pixels(i), labels[i], view.side, recipe.zoom, draws[i]) for i in own
         )
-        return [acceleration.stage(torch.stack(each)) for each in zip(*cut, strict=True)]
+        return [acceleration.pin_memory(torch.stack(each)) for each in zip(*cut, strict=True)]
 
     for staged in with_malloc_trim(prefetch(gather, batches)):
-        squares, targets = map(acceleration.fetch, staged)
+        squares, targets = map(acceleration.to_device, staged)
         windows = random_windows(squares, view, zoom, recipe.padding)
         images = crop_windows(squares, windows, view)
         targets = step.method.task.transform_targets(targets, windows, view)
         images = jitter_colours(images) if recipe.colour_jitter else images
-        yield Batch(images.contiguous(memory_format=acceleration.layout), targets)
+        yield Batch(images.contiguous(memory_format=acceleration.memory_format), targets)
 
 
 def settle(step: Step, photos: PhotoStore, labels: Tensor, epoch: int) -> None:
@@ -177,7 +179,6 @@ def settle(step: Step, photos: PhotoStore, labels: Tensor, epoch: int) -> None:
         seeded(acceleration.device, method.recipe.seed, epoch, 1),
         torch.no_grad(),
         acceleration.autocast(cached=True),
-        acceleration.keeping_memory(),
     ):
         step.world.run_on_rank0(lambda: method.settle(epoch_batches(step, photos, labels, World())))
     broadcast_tensors(step.world, method.weights, method.load_weights)
@@ -191,8 +192,8 @@ def train_epoch(
     recipe, device = step.method.train().recipe, step.acceleration.device
     steps = math.ceil(len(labels) / recipe.batch_size)
     averaged_from = round((1 - recipe.averaging) * recipe.epochs * steps)
-    autotuned = step.acceleration.autotuning()
-    with seeded(device, recipe.seed, epoch), autotuned, step.acceleration.keeping_memory():
+    autotuned = step.acceleration.cudnn_benchmark()
+    with seeded(device, recipe.seed, epoch), autotuned, step.acceleration.retain_freed_memory():
         totals = torch.zeros((), device=device)
         batches = epoch_batches(step, photos, labels, step.world)
         for index, batch in enumerate(batches, (epoch - 1) * steps):

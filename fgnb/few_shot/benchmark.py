@@ -27,7 +27,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field, field_validator
 
-from ..data.episodes import Episode, draw_episodes, to_json
+from ..data.episodes import Episode, sample_episodes, to_json
 from ..data.records import Records
 from ..engine.acceleration import describe_device
 from ..engine.fitting import fit
@@ -79,7 +79,7 @@ def _pool(records: Records, classes: list[str], ways: int, protocol: Protocol) -
     relevant = ~records.as_multilabel().table["labels"].map(set(classes).isdisjoint)
     photos = replace(records, table=records.table[relevant])
     sizes = ways, max(protocol.shots), protocol.queries, protocol.episodes
-    return Pool(photos, draw_episodes(photos, classes, *sizes, protocol.episode_seed))
+    return Pool(photos, sample_episodes(photos, classes, *sizes, protocol.episode_seed))
 
 
 def plan_benchmark(
@@ -163,7 +163,7 @@ def run_benchmark(benchmark: _Benchmark) -> Path:
     (plan, baseline_plan), protocol, pools = benchmark
     runs, unseen, runtime = [fit(plan), fit(baseline_plan)], pools["unseen"], plan.runtime
     repmet, baseline = (load(run, runtime.device, runtime.precision).predictor for run in runs)
-    if plan.records.boxed:
+    if plan.task.boxed:
         training = plan.records.part("train")
         found = methods.detector_methods(repmet, baseline, unseen.photos, training)
     else:

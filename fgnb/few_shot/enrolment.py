@@ -16,11 +16,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..data.copies import IDENTITY, all_readable, fingerprint
-from ..data.episodes import Place, places_by_class
+from ..data.copies import IDENTITY_COLUMNS, fingerprint, require_readable
+from ..data.episodes import ObjectIndex, objects_by_class
 from ..data.records import Records, with_boxes
 from ..data.sources import open_data
-from ..engine.method import Detector
 from ..engine.originals import remember_photos
 from ..engine.prediction import Predictor
 from ..engine.runs import Enrolment, Run, RunRecord, existing_run, writing
@@ -53,7 +52,9 @@ _BATCHES = 20, 64  # steps, and regions in each: this many on objects, and as ma
 _LEARNING_RATES = {"representatives": 1e-2, "embed": 1e-3, "weight": 3e-3, "bias": 3e-3}
 
 
-def support_set(regions: Regions, support: Sequence[Sequence[Place]]) -> tuple[Tensor, Tensor]:
+def support_set(
+    regions: Regions, support: Sequence[Sequence[ObjectIndex]]
+) -> tuple[Tensor, Tensor]:
     """The features and labels of the regions in the support's photos. The background is -1."""
     photos = sorted({photo for places in support for photo, _ in places})
     groups = [regions.features[photos][regions.matches[photos] < 0]]
@@ -100,11 +101,11 @@ def read_support(support: str | Path, boxed: bool) -> Records:
         raise UserError(
             f"{records.name} has several labels to a photo. Give a folder for each class."
         )
-    return all_readable(replace(records, table=records.table.assign(split="support")))
+    return require_readable(replace(records, table=records.table.assign(split="support")))
 
 
-def _new_classes(records: Records, old: list[str]) -> dict[str, list[Place]]:
-    pools = places_by_class(records)
+def _new_classes(records: Records, old: list[str], boxed: bool) -> dict[str, list[ObjectIndex]]:
+    pools = objects_by_class(records)
     if known := sorted(records.present.intersection(old)):
         say(f"The run knows these already, and they stay as they are: {list_some(known, 20)}.")
     if bare := sorted(records.present - {*pools, *old}):
@@ -115,7 +116,7 @@ def _new_classes(records: Records, old: list[str]) -> dict[str, list[Place]]:
     }
     if not new:
         raise UserError(f"{records.root} has no example of a class that is new to this run.")
-    if len(new) + len(old) < 2 and not records.boxed:
+    if len(new) + len(old) < 2 and not boxed:
         raise UserError(
             f"A classifier needs two classes or more, and only '{[*new][0]}' would be left."
         )
@@ -144,7 +145,7 @@ def _examples(
     before: pd.DataFrame,
     old: list[str],
     head: MixtureHead,
-    new: dict[str, list[Place]],
+    new: dict[str, list[ObjectIndex]],
     regions: Regions,
     records: Records,
 ) -> pd.DataFrame:
@@ -174,15 +175,15 @@ def enrol(
         raise UserError(
             f"Enrolment makes a new run, and leaves {run.folder} as it is. Choose another folder."
         )
-    records = read_support(support, isinstance(predictor.method, Detector))
+    records = read_support(support, run.task.boxed)
     old = [] if only_new else run.record.classes
-    new = _new_classes(records, old)
+    new = _new_classes(records, old, run.task.boxed)
     with run.tensors("model") as (saved, _):
         source = digest((run.folder / "model.safetensors").read_bytes())
     counts = {name: len(places) for name, places in new.items()}
     enrolment = Enrolment(
         source=source,
-        support=fingerprint(records),
+        support=fingerprint(records, run.task.columns),
         examples=counts,
         only_new=only_new,
         fine_tuned=fine_tune,
@@ -196,9 +197,9 @@ def enrol(
     name = f"enrolled-{digest(enrolment.model_dump_json().encode())[:6]}"
     folder = Path(out).expanduser() if out else paths().results / "runs" / name
     existing_run(folder, record, {})  # refuses a folder that holds anything else
-    photos = pd.concat([run.table("photos"), records.table[["path", "split", *IDENTITY]]])
+    photos = pd.concat([run.table("photos"), records.table[["path", "split", *IDENTITY_COLUMNS]]])
     tables = {"photos": photos}
-    if not records.boxed:
+    if not run.task.boxed:
         tables["examples"] = _examples(read_examples(run), old, head, new, regions, records)
     remember_photos(records, enrolment.support)
     with writing(folder):

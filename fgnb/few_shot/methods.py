@@ -116,7 +116,7 @@ def seen_methods(repmet: Predictor, photos: Records) -> Iterator[FewShotMethod]:
     yield (method := next(by_representatives(repmet.method.title, describe(repmet, photos), head)))
 
     def trained(regions: Regions, episode: Episode) -> MixtureHead:
-        own = [repmet.classes.index(each) for each in episode.classes]
+        own = [repmet.task.classes.index(each) for each in episode.classes]
         return MixtureHead(nn.Identity(), head.representatives[own], head.geometry)
 
     yield FewShotMethod("Trained representatives", method.regions, trained, reads_support=False)

@@ -7,20 +7,21 @@ __all__ = ["Regions", "describe"]
 
 # %% ../../nbs/few_shot/regions.ipynb #b1d61362
 from collections.abc import Sequence
+from dataclasses import replace
 from tempfile import TemporaryFile
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torchvision.ops import box_iou
 
-from ..data.episodes import Place
+from ..data.episodes import ObjectIndex
 from ..data.photos import raise_failures
 from ..data.records import Records
-from ..engine.prediction import Outcome, Predictor
+from ..engine.prediction import Predictor, Window
+from ..engine.tasks import Outputs
 from ..ideas.rcnn import match
-from ..papers.repmet_detector import RepMetDetector
 
 
 def _mapped(*shape: int) -> Tensor:
@@ -35,10 +36,10 @@ class Regions(NamedTuple):
     examples: Tensor  # (P, M, D): the features that represent each object
     boxes: Tensor  # (P, R, 4), after box regression
     matches: Tensor  # (P, R): the object that a region shows, or -1
-    objects: Tensor  # (P, M, 6), as `Records.targets` has them
+    objects: Tensor  # (P, M, 6), as `Detection` encodes them
     classes: list[str]
 
-    def of(self, places: Sequence[Place]) -> Tensor:
+    def of(self, places: Sequence[ObjectIndex]) -> Tensor:
         """The `(n, D)` features of some objects."""
         photos, objects = map(list, zip(*places, strict=True))
         return self.examples[photos, objects].float()
@@ -65,38 +66,41 @@ def _object_features(proposals: Tensor, features: Tensor, truth: Tensor, own: Te
 
 
 # %% ../../nbs/few_shot/regions.ipynb #0288e431
-def _describe_batch(method: nn.Module, images: Tensor, truth: Tensor) -> tuple[Tensor, ...]:
-    if not isinstance(method, RepMetDetector):
-        whole = method.features(images)[:, None]  # type: ignore
-        return whole, whole, truth, truth.new_zeros(len(truth), 1).long()
+def _describe_photos(method: Any, images: Tensor, truth: Tensor) -> Outputs:
+    whole, matches = method.features(images)[:, None], truth.new_zeros(len(truth), 1).long()
+    return {"features": whole, "examples": whole, "boxes": truth, "matches": matches}
+
+
+def _describe_regions(method: Any, images: Tensor, truth: Tensor) -> Outputs:
     pyramid, proposals, features, boxes = method.look(images)
-    stretch = method.recipe.test_view.stretch(images)
+    stretch = method.recipe.test_view.box_scale(images)
     truth, boxes = truth * stretch, boxes / stretch
     examples = _object_features(proposals, features, truth, method.reader(images, pyramid, truth))
-    return features, examples, boxes, match(proposals, truth)
+    matches = match(proposals, truth)
+    return {"features": features, "examples": examples, "boxes": boxes, "matches": matches}
 
 
 @torch.no_grad()
 def describe(predictor: Predictor, records: Records, description: str = "Describing") -> Regions:
     """Run a detector or a classifier once over each photo."""
-    objects = torch.tensor(records.targets(records.classes))
-    if not records.boxed:  # the photo is its one object
+    task = replace(predictor.task, classes=records.classes)
+    objects = torch.tensor(task.targets(records))
+    if not task.boxed:  # the photo is its one object
         objects = torch.tensor([[[0.0, 0, 1, 1, label, 0]] for label in objects.tolist()])
     objects[..., :4] *= predictor.view.side
 
-    def look(number: int, images: Tensor, outcomes: list[Outcome]) -> tuple[slice, list[Tensor]]:
-        count = len(raise_failures([size for _, size in outcomes]))
-        photos = slice(number * len(images), number * len(images) + count)
+    def model(images: Tensor, windows: Sequence[Window]) -> Outputs:
         truth = images.new_zeros(len(images), objects.shape[1], 4)
-        truth[:count] = objects[photos, :, :4]
-        return photos, [each[:count] for each in _describe_batch(predictor.method, images, truth)]
+        truth[: len(windows)] = objects[[window.number for window in windows], :, :4]
+        forward = _describe_regions if task.boxed else _describe_photos
+        return forward(predictor.method, images, truth)
 
-    stores: list[Tensor] = []
-    for photos, found in predictor.each_batch(look, records.photos, description):
-        stores = stores or [
-            *(_mapped(len(records), *each.shape[1:]) for each in found[:2]),
-            *(torch.zeros(len(records), *each.shape[1:], dtype=each.dtype) for each in found[2:]),
-        ]
-        for store, values in zip(stores, found, strict=True):
-            store[photos] = values
-    return Regions._make([*stores, objects, records.classes])
+    cache: dict[str, Tensor] = {}
+    for window, outputs in predictor.outputs(model, records.photos, description):
+        raise_failures([window.error])
+        for name, values in outputs.items():
+            if name not in cache:
+                shape, is_large = (len(records), *values.shape), name in ("features", "examples")
+                cache[name] = _mapped(*shape) if is_large else values.new_zeros(shape)
+            cache[name][window.number] = values
+    return Regions(**cache, objects=objects, classes=records.classes)

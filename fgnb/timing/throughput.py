@@ -21,8 +21,8 @@ import torch
 import torch.nn.functional as F
 
 from ..engine.acceleration import Acceleration
-from ..engine.detecting import predictor_for
 from ..engine.plan import Plan, build, training_photos
+from ..engine.prediction import Predictor
 from ..engine.trainer import Step, train_epoch
 
 Job = Callable[[], object]
@@ -98,10 +98,9 @@ def _training(plan: Plan, acceleration: Acceleration) -> Job:
     return partial(train_epoch, Step(build(plan), acceleration), photos, labels, 1, lambda: None)
 
 
-def _predicting(plan: Plan, acceleration: Acceleration, repeats: int, views: int = 1) -> Job:
-    if hasattr(plan.recipe, "views"):
-        plan = replace(plan, recipe=plan.recipe.changed({"views": views}))
-    predictor = predictor_for(build(plan), plan.records.classes, acceleration, plan.threshold)
+def _predicting(plan: Plan, acceleration: Acceleration, repeats: int, way: str = "tuned") -> Job:
+    plan = replace(plan, recipe=plan.recipe.changed(plan.method.timed.get(way, {})))
+    predictor = Predictor(build(plan), plan.records.classes, acceleration)
     return partial(predictor, plan.records.photos * repeats, "")
 
 
@@ -128,8 +127,9 @@ def time_method(plan: Plan, count: int) -> list[dict[str, Any]]:
         first_calls[task] |= _first_call(jobs[task], tuned.device)
     for task, photos in [("train", count), ("predict", count * repeats)]:
         others = {"plain": makers[task](plan, Acceleration(tuned.device))}
-        if task == "predict" and hasattr(plan.recipe, "views"):
-            others["ten_views"] = _predicting(plan, tuned, repeats, views=10)
+        if task == "predict":
+            ways = plan.method.timed.keys() - {"tuned"}
+            others |= {way: _predicting(plan, tuned, repeats, way) for way in ways}
         time_interleaved(others, rounds=1)
         took = time_interleaved({"tuned": jobs.pop(task)} | others)
         row = {"paper": plan.method.name, "acceleration": str(tuned), "photos": photos}

@@ -21,13 +21,13 @@ import pandas as pd
 import timm
 import torch
 
-from ..data.episodes import draw_episodes, split_classes
+from ..data.episodes import sample_episodes, split_classes
 from ..data.photos import read_photo
 from ..data.records import Records
 from ..data.sources import open_data
-from ..engine.evaluation import rank_metrics
 from ..engine.fitting import fit
 from ..engine.plan import Plan, build, training_photos
+from ..engine.tasks import MultiLabel
 from ..engine.trainer import Step, epoch_batches
 from ..few_shot.benchmark import Pool, time_episodes
 from ..messages import UserError
@@ -185,16 +185,18 @@ def _methods(work: Workspace) -> Iterator[_Row]:
     support = support.assign(path=[records.root / path for path in support["path"]])
     support[["path", "label"]].to_csv(sheet := work.folder / "support.csv", index=False)
     count, scored, out = work.scaled(500), records.scored(), work.folder / "enrolled"
-    episodes = draw_episodes(scored, novel, min(5, len(novel)), 5, 10, count, seed=0)
+    episodes = sample_episodes(scored, novel, min(5, len(novel)), 5, 10, count, seed=0)
     rng, photos = np.random.default_rng(0), work.scaled(40_000)
     targets = (rng.random((photos, 80)) < 0.036).astype(np.int8)  # as in COCO
     scores, names = rng.random(targets.shape) + targets / 2, [*map(str, range(80))]
+    truth = [[names[index] for index in np.flatnonzero(row)] for row in targets]
+    predictions = pd.DataFrame({"scores": list(scores), "truth": truth, "ignored": [[]] * photos})
     yield from work.timed(
         {
             "`explain` and saving it, NTS-Net": lambda: explain(records.files[0])._repr_png_(),  # type: ignore
             f"`enrol`, {len(support)} photos": partial(model.enrol, sheet, out),
             f"mAP and its interval, {photos:,} photos, 80 classes": partial(
-                rank_metrics, scores, targets, names, "sigmoid"
+                MultiLabel(names).ranking_metrics, predictions
             ),
         }
     )
