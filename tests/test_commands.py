@@ -88,7 +88,7 @@ def test_replicate_through_papermill(tmp_path):
     figures = [ours["metrics"]["top1"], plain["metrics"]["top1"], 87.5, 84.5]
     for figure in [*figures, ours["metrics"]["other_photo_holds_head"]]:
         assert f"<td>{figure:.1f}</td>" in page
-    assert "Not the paper's data" in page and "toy scores" in page
+    assert "Not the paper&#x27;s data" in page and "toy scores" in page
     assert page.count("<img") == 4 and "<script" not in page and 'src="http' not in page
 
 
