@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 from .messages import UnreadablePhotos, UserError
 
 if TYPE_CHECKING:
-    from .api import evaluate, train
+    from .api import ablate, evaluate, replicate, train
     from .checking import check
     from .model import load
 
-__all__ = ["UnreadablePhotos", "UserError", "check", "evaluate", "load", "train"]
-_HOMES = {"check": ".checking", "evaluate": ".api", "load": ".model", "train": ".api"}
+__all__ = ["train", "replicate", "ablate", "evaluate", "load", "check"]
+__all__ += ["UserError", "UnreadablePhotos"]
+_HOMES = {"check": ".checking", "load": ".model"}
+_HOMES |= dict.fromkeys(["train", "replicate", "ablate", "evaluate"], ".api")
 
 # Libraries that we import ask every notebook for widgets. Our progress bars are plain text.
 warnings.filterwarnings("ignore", "IProgress not found")

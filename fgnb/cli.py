@@ -33,7 +33,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from .messages import UnreadablePhotos, UserError, unknown
+from .messages import UnreadablePhotos, UserError
 
 app = typer.Typer(
     help="Vision papers that learn where to look.",
@@ -48,8 +48,7 @@ _DATA_HELP = (
     "A folder with a folder for each class, a sheet of labels (CSV, TSV, xlsx), a folder in a "
     f"benchmark's layout, or one of toy, toy-scenes, {_BENCHMARKS}."
 )
-_PAPER_HELP = "nts-net, p2p-net, ws-dan, rarl, repmet, repmet-detector or baseline."
-_ABLATED = ("nts-net", "p2p-net", "ws-dan", "rarl", "repmet")
+_PAPER_HELP = "nts-net, p2p-net, ws-dan, rarl, repmet, repmet-detector, baseline, or FILE.py:CLASS."
 _Run = Annotated[Path, Argument(help="A run folder.")]
 _Recipe = Annotated[
     str | None, Option(help="paper, fast (default on a GPU), quick (on a CPU) or best.")
@@ -60,6 +59,9 @@ _Settings = Annotated[
 _Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")]
 _Precision = Annotated[str, Option(help="auto, bfloat16 or float32.")]
 _Views = Annotated[int | None, Option(help="For RARL, 1 or 10. By default as in its recipe.")]
+_Method = Annotated[
+    str | None, Option(help="For a run of your own method: FILE.py:CLASS or MODULE:CLASS.")
+]
 _Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace files that are not as fgnb wrote them.")
 ]
@@ -99,17 +101,21 @@ def _print_metrics(metrics: Mapping[str, float]) -> None:
 # %% ../nbs/cli.ipynb #f81f1f02
 @app.command()
 def replicate(
-    papers: Annotated[list[str] | None, Argument(help="Such as nts-net. By default all.")] = None,
+    papers: Annotated[
+        list[str] | None, Argument(help="Such as nts-net, or FILE.py:CLASS. By default all.")
+    ] = None,
     data: Annotated[str, Option(help=_DATA_HELP)] = "toy",
     out: Annotated[Path | None, Option(help="Where the run folders go.")] = None,
     recipe: _Recipe = None,
     settings: _Settings = None,
 ) -> None:
     """Train papers beside their baselines and write reports."""
-    from fgnb.notebooks import execute
+    _import_torch()
+    from fgnb.api import replicate_plans
+    from fgnb.planning import plan_replication
 
-    choices = {"paper": " ".join(papers or []), "data": data, "recipe": recipe}
-    execute("replicate", choices | {"out": out and str(out), "settings": _parse(settings)})
+    for plans in plan_replication(papers or [], data, out, recipe, _parse(settings)):
+        replicate_plans(plans)
 
 
 @app.command()
@@ -145,12 +151,13 @@ def evaluate(
     others: Annotated[
         list[Path] | None, Option("--with", help="A multi-label run to average with. Repeatable.")
     ] = None,
+    method: _Method = None,
 ) -> None:
     """Score a run on labelled photos."""
     _import_torch()
     from fgnb import api
 
-    metrics = api.evaluate([run, *(others or [])], data, device, precision, views, split)
+    metrics = api.evaluate([run, *(others or [])], data, device, precision, views, split, method)
     if as_json:
         print(json.dumps(metrics))
     else:
@@ -170,6 +177,7 @@ def predict(
     threshold: Annotated[float | None, Option(help="For naming boxes, or several labels.")] = None,
     top_k: Annotated[int | None, Option(min=1, help="Give so many answers, best first.")] = None,
     overwrite: _Overwrite = False,
+    method: _Method = None,
 ) -> None:
     """Label photos, or find the objects in them."""
     from fgnb.files import check_output, to_csv, with_required_suffix, write_output
@@ -182,7 +190,7 @@ def predict(
 
     failures = None
     try:
-        table = load(run, device, precision, views, threshold).predict(
+        table = load(run, device, precision, views, threshold, method).predict(
             photos, top_k, draw, overwrite
         )
     except UnreadablePhotos as error:
@@ -205,12 +213,13 @@ def export(
     file: Annotated[Path, Argument(help="A .onnx file to write.")],
     views: _Views = None,
     overwrite: _Overwrite = False,
+    method: _Method = None,
 ) -> None:
     """Save a classifier as one ONNX file."""
     _import_torch()
     from fgnb.model import load
 
-    model = load(run, "cpu", views=views)
+    model = load(run, "cpu", views=views, method=method)
     path, side = model.export(file, overwrite), model.predictor.view.stored
     print(f"Saved {path}. Its input `images` is uint8 RGB, of shape (batch, {side}, {side}, 3).")
 
@@ -273,19 +282,22 @@ def enrol(
         bool, Option("--fine-tune", help="Train the head on the support.")
     ] = False,
     device: _Device = "auto",
+    method: _Method = None,
 ) -> None:
     """Add classes to a RepMet run from a few examples."""
     _import_torch()
     from fgnb.model import load
 
-    model = load(run, device).enrol(support, out, only_new, fine_tune)
+    model = load(run, device, method=method).enrol(support, out, only_new, fine_tune)
     print(f"{len(model.classes)} classes, saved in {model.run.folder}. Examples of the new ones:")
     _print_metrics(model.run.record.enrolments[-1].examples)
 
 
 @app.command()
 def ablate(
-    paper: Annotated[str, Argument(help=f"One of {', '.join(_ABLATED)}.")],
+    paper: Annotated[
+        str, Argument(help="nts-net, p2p-net, ws-dan, rarl, repmet or FILE.py:CLASS.")
+    ],
     data: Annotated[str, Option(help=_DATA_HELP)] = "toy",
     seeds: Annotated[int, Option(min=1, help="Runs of each variant.")] = 3,
     variant_seeds: Annotated[
@@ -296,15 +308,9 @@ def ablate(
     settings: _Settings = None,
 ) -> None:
     """Train a paper's variants, on every GPU, and say which of its claims hold."""
-    if paper not in _ABLATED:
-        raise unknown("paper", paper, _ABLATED)
-    from fgnb.notebooks import execute
+    from fgnb.notebooks import run_ablation
 
-    choices = {"data": data, "recipe": recipe, "seeds": seeds, "variant_seeds": variant_seeds}
-    execute(
-        f"ablate_{paper.replace('-', '_')}",
-        choices | {"out": out and str(out), "settings": _parse(settings)},
-    )
+    run_ablation(paper, data, out, recipe, seeds, variant_seeds, _parse(settings))
 
 
 @app.command()

@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
+import torch
 
 from .data.finding import DRAWING_SUFFIX, PhotoInput, named_photos
 from .data.photos import Source, read_photo
 from .engine.acceleration import Acceleration
+from .engine.code_digest import code_digest
 from .engine.export import to_onnx
 from .engine.method import Method
 from .engine.prediction import Predictor
@@ -24,11 +26,28 @@ from .engine.recipe import Recipe, runtime_from
 from .engine.runs import Run
 from .engine.tasks import COLUMNS, Row
 from .files import check_output, with_required_suffix, write_output
-from .messages import UnreadablePhotos, UserError
-from .papers.catalogue import find_method
+from .messages import UnreadablePhotos, UserError, list_some, say
+from .papers.catalogue import MethodLike, method_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+def _check_input(module: Method, args: tuple, kwargs: dict[str, Any]) -> None:
+    images, recipe = (*args, *kwargs.values())[0], module.recipe
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return
+    side = recipe.test_view.side
+    shape = (3,) if recipe.keeps_aspect else (3, side, side)
+    if images.ndim != 4 or images.shape[1 : 1 + len(shape)] != shape:
+        wanted = "3, H, W" if recipe.keeps_aspect else f"3, {side}, {side}"
+        raise UserError(f"The images have the shape {tuple(images.shape)}, and not (B, {wanted}).")
+    low, high = map(float, images.detach().aminmax())
+    if not images.is_floating_point() or low < -0.25 or high > 1.25:  # bicubic resizing overshoots
+        raise UserError(
+            f"The pixels are {images.dtype} from {low:.3g} to {high:.3g}. Give floats from 0 to 1, "
+            "without Normalize: the model normalises them itself."
+        )
 
 
 def _table(rows: list[Row], failures: dict[str, str]) -> pd.DataFrame:
@@ -44,6 +63,25 @@ class Model:
 
     def __init__(self, run: Run, predictor: Predictor) -> None:
         self.run, self.predictor, self.classes = run, predictor, predictor.task.classes
+
+    def _unfolded(self) -> Method:
+        return _with_weights(self.run, type(self.predictor.method), self.predictor.method.recipe)
+
+    @cached_property
+    def module(self) -> Method:
+        """The plain `nn.Module`, in float32 and in evaluation mode, on the CPU.
+
+        It takes `(B, 3, S, S)` RGB floats from 0 to 1, where `S` is `input_size`, and normalises
+        them itself. It refuses other input. Changing it does not change `predict`.
+        """
+        module = self._unfolded().eval()
+        module.register_forward_pre_hook(_check_input, with_kwargs=True)
+        return module
+
+    @property
+    def input_size(self) -> int:
+        """The side of the images that `module` takes."""
+        return self.predictor.view.side
 
     @cached_property
     def _annotate(self) -> Any:
@@ -116,7 +154,7 @@ class Model:
         from fgnb.few_shot.enrolment import enrol  # prediction need not wait for the readers
 
         run = enrol(self.run, self.predictor, support, out, only_new, fine_tune)
-        return _open(run, self.predictor.acceleration)
+        return _open(run, type(self.predictor.method), self.predictor.acceleration)
 
     def export(self, file: str | Path, overwrite: bool = False) -> Path:
         """Save the classifier as an ONNX file, in float32.
@@ -136,8 +174,7 @@ class Model:
             "threshold": task.threshold,
             "aspect_ratio": record.aspect_ratio,
         }
-        method = _with_weights(self.run, type(self.predictor.method), self.predictor.method.recipe)
-        write_output(path, to_onnx(method, about), "an export", overwrite)
+        write_output(path, to_onnx(self._unfolded(), about), "an export", overwrite)
         return path
 
 
@@ -145,12 +182,19 @@ class Model:
 def _with_weights(run: Run, kind: type[Method], recipe: Recipe) -> Method:
     method = kind(recipe, len(run.record.classes)).for_task(type(run.task))
     with run.tensors("model") as (weights, _):
+        if run.record.method_class and (unfit := method.unfit_weights(weights)):
+            names = list_some(unfit)
+            raise UserError(f"The weights in {run.folder} do not fit {kind.__name__}: {names}.")
         method.load_weights(weights)
     return method
 
 
 def _open(
-    run: Run, acceleration: Acceleration, views: int | None = None, threshold: float | None = None
+    run: Run,
+    kind: type[Method],
+    acceleration: Acceleration,
+    views: int | None = None,
+    threshold: float | None = None,
 ) -> Model:
     record = run.record
     if threshold is not None and run.task.exclusive:
@@ -158,11 +202,11 @@ def _open(
     if threshold is not None and not 0 < threshold <= 1:
         raise UserError(f"A threshold is above 0 and at most 1, unlike {threshold}.")
     try:
-        kind = find_method(record.paper)
-        recipe = type(kind.recipes["paper"])().changed(record.recipe | {"pretrained": False})
+        recipe = kind.default_settings().changed(record.recipe | {"pretrained": False})
     except UserError as error:
         file = run.folder / "run.json"
-        raise UserError(f"{file} is damaged, or was saved by a newer fgnb. {error}") from None
+        cause = f"does not fit {kind.__name__}" if record.method_class else "is damaged"
+        raise UserError(f"{file} {cause}, or was saved by a newer fgnb. {error}") from None
     if views is not None:
         recipe = recipe.for_prediction({"views": views}, kind.title)
     method, threshold = _with_weights(run, kind, recipe), threshold or record.threshold
@@ -177,10 +221,17 @@ def load(
     precision: str = "auto",
     views: int | None = None,
     threshold: float | None = None,
+    method: MethodLike | None = None,
 ) -> Model:
-    """Open a finished run. Nothing is downloaded. `views` and `threshold` overrule its own."""
+    """Open a finished run. Nothing is downloaded. `views` and `threshold` overrule its own.
+
+    A run of your own method needs its class, or `file.py:Class`, as `method`.
+    """
     runtime = runtime_from({"device": device, "precision": precision})
     run = run if isinstance(run, Run) else Run.open(run)
     if not (run.metrics or run.record.enrolments):
         raise UserError(f"The run in {run.folder} is unfinished. Repeat its command to resume it.")
-    return _open(run, Acceleration.choose(runtime), views, threshold)
+    kind = method_of(run, method)
+    if run.record.code_digest and run.record.code_digest != code_digest(kind):
+        say(f"{kind.__name__} has changed since this run was trained, or Python's version has.")
+    return _open(run, kind, Acceleration.choose(runtime), views, threshold)

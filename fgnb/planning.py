@@ -6,7 +6,7 @@
 __all__ = ["papers_for", "records_for", "prepare", "base_records", "plan_run", "plan_replication"]
 
 # %% ../nbs/planning.ipynb #eb09b236
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from .data.records import Records
 from .data.sources import open_data
 from .data.splits import prepare_splits
 from .engine.acceleration import choose_device
+from .engine.code_digest import code_digest
 from .engine.method import Method
 from .engine.plan import Plan
 from .engine.recipe import Recipe, runtime_from
@@ -23,12 +24,12 @@ from .engine.runs import Run
 from .files import with_hash_suffix
 from .messages import UserError, list_some
 from .papers.baseline import Baseline, baseline_recipe
-from .papers.catalogue import METHODS, find_method
+from .papers.catalogue import METHODS, MethodLike, find_method
 from .settings import paths
 
 
-def _setting_names(paper: str) -> tuple[str, ...]:
-    return tuple(type(find_method(paper).recipes["paper"]).model_fields)
+def _setting_names(method: type[Method]) -> tuple[str, ...]:
+    return tuple(type(method.default_settings()).model_fields)
 
 
 def papers_for(data: str | Path) -> list[str]:
@@ -79,49 +80,57 @@ def base_records(records: Records, novel: list[str]) -> Records:
 
 
 def plan_run(
-    paper: str,
+    paper: MethodLike,
     data: str | Path,
     out: str | Path | None,
     recipe_name: str | None,
     settings: Mapping[str, Any],
+    transform: Callable | None = None,
+    callback: Callable | None = None,
 ) -> Plan:
     """The plan for one run. The recipe is by default `fast` on a GPU and `quick` on a CPU."""
     method = find_method(paper)
-    keys = _setting_names(paper)
+    keys = _setting_names(method)
     runtime = runtime_from(settings, keys)
-    name = recipe_name or ("fast" if choose_device(runtime.device).type == "cuda" else "quick")
+    usual = "fast" if choose_device(runtime.device).type == "cuda" else "quick"
+    name = recipe_name or method.recipe_or_first(usual)
     records = records_for(method, data)
     standard = method.recipe_for(name, records.benchmark)
     recipe = standard.changed({k: v for k, v in settings.items() if k in keys})
     if not recipe.pretrained:  # random weights are not worth keeping
         frozen = [key for key in keys if key.startswith("frozen_") and key not in settings]
         recipe = recipe.changed(dict.fromkeys(frozen, 0))
-    digested = with_hash_suffix(f"{records.name}-{name}", recipe.differences(standard))
-    folder = Path(out or paths().results / "runs" / digested / paper).expanduser()
+    code = {"method": None if method.is_built_in() else method, "transform": transform}
+    own = {key: code_digest(value) for key, value in code.items() if value is not None}
+    digested = with_hash_suffix(f"{records.name}-{name}", {**recipe.differences(standard), **own})
+    folder = Path(out or paths().results / "runs" / digested / method.name).expanduser()
     begun = Run.open(folder) if (folder / "run.json").exists() else None
-    if begun and begun.record.paper == paper:
+    if begun and begun.record.paper == method.name:
         newer = {*keys} - {*begun.record.recipe, *settings}
-        recipe = recipe.changed(type(recipe)().model_dump(include=newer))
+        recipe = recipe.changed(method.default_settings().model_dump(include=newer))
     records = base_records(*prepare(method, recipe, records, begun))
-    return Plan(method, name, recipe, runtime, records, folder)
+    return Plan(method, name, recipe, runtime, records, folder, "", transform, callback)
 
 
 # %% ../nbs/planning.ipynb #2aa9a2fc
 def plan_replication(
-    papers: Sequence[str],
+    papers: Sequence[MethodLike],
     data: str | Path,
     out: str | Path | None,
     recipe_name: str | None,
     settings: Mapping[str, Any],
+    transform: Callable | None = None,
 ) -> list[list[Plan]]:
     """For each paper, by default all that fit, its plan, its baseline's and its controls'."""
-    papers = papers or papers_for(data)[1:]
-    known, groups = {key for paper in papers for key in _setting_names(paper)}, []
+    methods = [find_method(paper) for paper in papers or papers_for(data)[1:]]
+    known, groups = {key for method in methods for key in _setting_names(method)}, []
     runtime_from(settings, tuple(sorted(known)))  # refuses a setting that no paper has
-    for paper in papers:
-        others = known - set(_setting_names(paper))
+    for method in methods:
+        paper, others = method.name, known - set(_setting_names(method))
         own = {key: value for key, value in settings.items() if key not in others}
-        plan = plan_run(paper, data, Path(out, paper) if out else None, recipe_name, own)
+        plan = plan_run(
+            method, data, Path(out, paper) if out else None, recipe_name, own, transform
+        )
         group = [plan]
         if not (plan.method is Baseline or plan.task.boxed):  # a detector's is among its controls
             folder = plan.folder.with_name(f"{paper}-baseline")

@@ -158,6 +158,8 @@ def test_replicate_runs_the_papers_that_fit_and_reports_them(coco, tmp_path):
         for key in record["metrics"].keys() & {"map", "glimpse_on_object", "overall_f1", "ap/007"}:
             assert f"<td>{record['metrics'][key]:.1f}</td>" in page
     assert (
-        "<td>92.0</td>" in page and "Not the paper&#x27;s data" in page and "<td>left out</td>" in page
+        "<td>92.0</td>" in page
+        and "Not the paper&#x27;s data" in page
+        and "<td>left out</td>" in page
     )
     assert page.count("<img") == 2 and "<i>Gr" not in page and "<script" not in page

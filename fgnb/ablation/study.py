@@ -23,6 +23,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
 from multiprocessing.queues import SimpleQueue
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,7 @@ from ..engine.tasks import ensemble
 from ..messages import UserError
 from ..metrics import multilabel
 from ..papers.baseline import Baseline, baseline_recipe
+from ..papers.catalogue import MethodLike
 from ..planning import plan_run
 
 # %% ../../nbs/ablation/study.ipynb #54e623a9
@@ -52,11 +54,17 @@ class Variant(NamedTuple):
 
 
 def plan_full_model(
-    paper: str, data: str, out: str | None, recipe: str | None, settings: Mapping[str, Any]
+    paper: MethodLike,
+    data: str | Path,
+    out: str | Path | None,
+    recipe: str | None,
+    settings: Mapping[str, Any],
 ) -> Plan:
     """The method as it is, with the folder of its whole study."""
     plan = plan_run(paper, data, out, recipe, settings)
-    return plan if out else replace(plan, folder=plan.folder.with_name(f"{paper}-ablation"))
+    return (
+        plan if out else replace(plan, folder=plan.folder.with_name(f"{plan.method.name}-ablation"))
+    )
 
 
 def _plans(full: Plan, variant: Variant, seeds: int, variant_seeds: int) -> list[Plan]:
@@ -123,7 +131,9 @@ def run_study(
     order = sorted(distinct.values(), key=lambda plan: plan.recipe.seed)
     for plan in order:
         plan.existing_run()  # refuses a folder that holds something else
-    runs = {run.folder: run for run in fit_all(order, devices_for(full.runtime.device))}
+    device = full.runtime.device  # a worker process could not import a class from a notebook
+    devices = devices_for(device) if full.method.is_built_in() else [device]
+    runs = {run.folder: run for run in fit_all(order, devices)}
     return {name: [runs[plan.folder] for plan in plans] for name, plans in planned.items()}
 
 

@@ -6,6 +6,7 @@
 __all__ = ["ToPhoto", "Batch", "Prediction", "Published", "Method", "Detector"]
 
 # %% ../../nbs/engine/method.ipynb #35b668df
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.records import Records, has_boxes
+from . import presets
 from .recipe import Recipe
 from .tasks import Detection, MultiLabel, Outputs, Row, SingleLabel, Task
 from ..ideas.precision import Float32Linear
@@ -59,19 +61,25 @@ class Method(nn.Module, ABC):
     What goes into `heads` learns at `head_lr_factor` times the learning rate.
     """
 
-    name: ClassVar[str]  # as users type it
-    title: ClassVar[str]
+    name: ClassVar[str]  # as users type it; by default from the class's name
+    title: ClassVar[str]  # likewise
     citation: ClassVar[str] = ""
-    recipes: ClassVar[Mapping[str, Recipe]]  # paper, fast, quick and best
+    recipes: ClassVar[Mapping[str, Recipe]] = presets.RECIPES
     paper_on: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # how `paper` differs, by benchmark
     published: ClassVar[tuple[Published, ...]] = ()
     per_class_regions: ClassVar[bool] = False  # its regions are one for each class, in their order
     controls: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # variants that its report needs
+    ablations: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # variants for `ablate`, by title
     multilabel: ClassVar[Literal["can", "prefers"] | None] = None  # if it prefers, `toy` is scenes
     timed: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # ways to predict, for `fgnb bench`
     gauges: ClassVar[tuple[str, ...]] = ()  # entries of `losses` that are only logged
     fixed_shapes: ClassVar[bool] = True  # whether its step can be compiled and replayed
     large_outputs: ClassVar[tuple[str, ...]] = ()  # columns of `describe` that a run does not save
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.name = vars(cls).get("name", re.sub("(?<=[a-z])(?=[A-Z])", "-", cls.__name__).lower())
+        cls.title = vars(cls).get("title", cls.__name__)
 
     def __init__(self, recipe: Recipe, num_classes: int) -> None:
         super().__init__()
@@ -100,6 +108,19 @@ class Method(nn.Module, ABC):
         return cls.recipes[name].changed(
             cls.paper_on.get(benchmark or "", {}) if name == "paper" else {}
         )
+
+    @classmethod
+    def recipe_or_first(cls, name: str) -> str:
+        return name if name in cls.recipes else next(iter(cls.recipes))
+
+    @classmethod
+    def default_settings(cls) -> Recipe:
+        """Each setting at its default, which stands for a setting that a saved run lacks."""
+        return type(next(iter(cls.recipes.values()))).model_construct()
+
+    @classmethod
+    def is_built_in(cls) -> bool:
+        return cls.__module__.startswith("fgnb.papers.")
 
     @abstractmethod
     def losses(self, batch: Batch) -> dict[str, Tensor]:
@@ -170,6 +191,10 @@ class Method(nn.Module, ABC):
     def load_weights(self, saved: Mapping[str, Tensor]) -> None:
         """The reverse of `weights`. A tensor that `saved` lacks is an error."""
         self.load_state_dict({name: saved[name] for name in self.weights()}, strict=False)
+
+    def unfit_weights(self, saved: Mapping[str, Tensor]) -> list[str]:
+        ours, theirs = ({(k, t.shape) for k, t in each.items()} for each in (self.weights(), saved))
+        return sorted({name for name, _ in ours ^ theirs})
 
     def dropout(self, vectors: Tensor) -> Tensor:
         """The recipe's dropout, in training only."""

@@ -7,6 +7,7 @@ __all__ = ["Plan", "build", "training_photos"]
 
 # %% ../../nbs/engine/plan.ipynb #1be9931d
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ from ..data.copies import fingerprint
 from ..data.loading import PhotoStore
 from ..data.records import Records
 from .acceleration import Acceleration, describe_device, explain_out_of_memory
+from .code_digest import code_digest
 from .method import Batch, Method
 from .prediction import Predictor
 from .recipe import Recipe, Runtime, format_value
@@ -37,6 +39,8 @@ class Plan:
     records: Records
     folder: Path
     variant: str = ""  # tells a control from the run that it stands beside
+    transform: Callable | None = None  # the user's augmentation
+    callback: Callable[[dict[str, float]], object] | None = None  # is given each epoch's row
 
     @property
     def title(self) -> str:
@@ -65,7 +69,7 @@ class Plan:
 
     @cached_property
     def record(self) -> RunRecord:
-        records, recipe = self.records, self.recipe
+        records, recipe, own = self.records, self.recipe, not self.method.is_built_in()
         data = DataRecord(
             name=records.name,
             benchmark=records.benchmark,
@@ -78,6 +82,9 @@ class Plan:
         )
         return RunRecord(
             paper=self.method.name,
+            method_class=self.method.__name__ if own else None,
+            code_digest=code_digest(self.method) if own else None,
+            transform_digest=self.transform and code_digest(self.transform),
             recipe_name=self.recipe_name,
             recipe=recipe.model_dump(),
             classes=records.classes,
@@ -93,22 +100,22 @@ class Plan:
         )
 
     def existing_run(self) -> Run | None:
-        return existing_run(self.folder, self.record, type(self.recipe)().model_dump())
+        return existing_run(self.folder, self.record, self.method.default_settings().model_dump())
 
     def predictor(self, method: Method) -> Predictor:
         return Predictor(method, self.task.classes, self.acceleration, None, self.aspect_ratio)
 
     def __str__(self) -> str:
-        record, paper = self.record, self.method.recipe_for("paper", self.records.benchmark)
-        differences = self.recipe.differences(paper)
+        record, name = self.record, self.method.recipe_or_first("paper")
+        differences = self.recipe.differences(self.method.recipe_for(name, self.records.benchmark))
         splits = ", ".join(f"{count:,} {split}" for split, count in record.data.splits.items())
         lines = [
             f"{self.title} on {record.data.name}: {len(record.classes)} classes, {splits}",
             *([record.data.about] if record.data.about else []),
             f"Device: {record.device} ({record.acceleration})",
-            f"Recipe: {self.recipe_name}" + (", unlike `paper` in:" if differences else ""),
+            f"Recipe: {self.recipe_name}" + (f", unlike `{name}` in:" if differences else ""),
             *(
-                f"  {key} = {format_value(a)} (paper: {format_value(b)})"
+                f"  {key} = {format_value(a)} ({name}: {format_value(b)})"
                 for key, (a, b) in differences.items()
             ),
         ]

@@ -46,6 +46,7 @@ class Runtime(Settings):
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     compile: bool | Literal["auto"] = "auto"
     cache_gib: float | None = Field(None, ge=0)  # by default 1.5 on a CPU and 8 beside a GPU
+    tensorboard: bool = False  # the history is also written to `tensorboard/` in the run's folder
 
 
 # %% ../../nbs/engine/recipe.ipynb #73c3633a
@@ -63,6 +64,9 @@ class Recipe(Settings):
     zoom: float = Field(0.0, ge=0, lt=1)  # training windows are 1 ± zoom times as wide
     padding: int = Field(0, ge=0)  # black pixels around the square, that a window may include
     colour_jitter: bool = False
+    flip: Literal["horizontal", "vertical", "both", "none"] = "horizontal"  # at random
+    rotation: float = Field(0.0, ge=0, le=180)  # training photos turn by up to this many degrees
+    class_balance: bool = False  # photos are sampled so that every class comes about as often
     dropout: float = Field(0.5, ge=0, lt=1)
     label_smoothing: float = Field(0.0, ge=0, lt=1)
     epochs: int = Field(120, ge=1)

@@ -72,6 +72,9 @@ class RunRecord(BaseModel):
 
     format: int = FORMAT
     paper: str
+    method_class: str | None = None  # the name of the user's own class; it is never imported
+    code_digest: str | None = None  # of that class
+    transform_digest: str | None = None  # of the user's own augmentation
     recipe_name: str
     recipe: dict[str, Any]
     classes: list[str]
@@ -232,6 +235,13 @@ def existing_run(folder: Path, wanted: RunRecord, defaults: dict[str, Any]) -> R
         raise UserError(f"{folder} holds a run with {kind}. {advice}")
     if saved.paper != wanted.paper:
         raise UserError(f"{folder} holds a run of {saved.paper}. {advice}")
+    if saved.code_digest != wanted.code_digest:
+        raise UserError(
+            f"{folder} holds a run of other code: {saved.method_class or saved.paper} has changed "
+            f"since, or this is another version of Python. {advice}"
+        )
+    if saved.transform_digest != wanted.transform_digest:
+        raise UserError(f"{folder} holds a run with another transform. {advice}")
     if saved.data.fingerprint != wanted.data.fingerprint:
         raise UserError(f"{folder} holds a run on other photos, labels or splits. {advice}")
     others = [f"{k}={v}" for k, v in (defaults | saved.recipe).items() if wanted.recipe.get(k) != v]

@@ -292,8 +292,9 @@ class MultiLabel(Task):
 
     def predicted(self, scores: np.ndarray, threshold: Any = None) -> np.ndarray:
         """Whether each class is predicted, for `(..., C)` probabilities."""
+        threshold = threshold or self.threshold
         best = scores.max(axis=-1, keepdims=True) if self.output == "softmax" else 1
-        return scores >= np.multiply(threshold or self.threshold, best)
+        return scores >= threshold * best
 
     def calibrate(self, predict: Callable[..., pd.DataFrame], validation: Records) -> None:
         """Take the threshold with the best overall F1. Of equals, the nearest to ours."""

@@ -42,7 +42,7 @@ from ..files import with_hash_suffix, write_atomically
 from ..messages import UserError
 from ..metrics.jackknife import reach, with_interval
 from ..model import load
-from ..papers.catalogue import find_method
+from ..papers.catalogue import MethodLike, find_method
 from ..planning import plan_replication, prepare, records_for
 from ..report.tables import HEADINGS, setup
 
@@ -83,16 +83,17 @@ def _pool(records: Records, classes: list[str], ways: int, protocol: Protocol) -
 
 
 def plan_benchmark(
-    paper: str, data: str, out: str | None, recipe: str | None, settings: Mapping[str, Any]
+    paper: MethodLike, data: str, out: str | None, recipe: str | None, settings: Mapping[str, Any]
 ) -> _Benchmark:
     """Check everything and draw the episodes. `settings` are of the protocol or of the recipe."""
-    if paper not in ("repmet", "repmet-detector"):
-        raise UserError(f"Episodes are for repmet and repmet-detector, not for '{paper}'.")
+    method = find_method(paper)
+    if "num_modes" not in (own := tuple(method.default_settings().model_dump())):
+        raise UserError(f"Episodes are for repmet and repmet-detector, not for '{method.name}'.")
     keys = tuple(Protocol.model_fields)
-    runtime_from(settings, keys + tuple(find_method(paper).recipes["paper"].model_dump()))
+    runtime_from(settings, keys + own)
     protocol = Protocol().changed({k: v for k, v in settings.items() if k in keys})
     changes = {"novel": "fourth"} | {k: v for k, v in settings.items() if k not in keys}
-    (plans,) = plan_replication([paper], data, out, recipe, changes)
+    (plans,) = plan_replication([method], data, out, recipe, changes)
     plan = plans[0]
     if plan.recipe.novel == "none" or len(plans) < 2:
         raise UserError("Episodes need novel classes, and the mixture head.")
@@ -162,7 +163,10 @@ def run_benchmark(benchmark: _Benchmark) -> Path:
     """Train both models, evaluate every method, and give the file of the result."""
     (plan, baseline_plan), protocol, pools = benchmark
     runs, unseen, runtime = [fit(plan), fit(baseline_plan)], pools["unseen"], plan.runtime
-    repmet, baseline = (load(run, runtime.device, runtime.precision).predictor for run in runs)
+    repmet, baseline = (
+        load(run, runtime.device, runtime.precision, method=each.method).predictor
+        for run, each in zip(runs, benchmark.plans, strict=True)
+    )
     if plan.task.boxed:
         training = plan.records.part("train")
         found = methods.detector_methods(repmet, baseline, unseen.photos, training)

@@ -20,7 +20,7 @@ from ..engine.runs import Run
 from ..engine.tasks import MultiLabel, SingleLabel, Task
 from ..files import write_report_file
 from ..model import load
-from ..papers.catalogue import find_method
+from ..papers.catalogue import MethodLike, method_of
 from . import figures, tables
 from .markup import Section, document
 
@@ -31,10 +31,19 @@ class Report:
     `predictions` has the first run's rows for its scored photos, each with its whole `path`.
     """
 
-    def __init__(self, runs: dict[str, Run], photos: Path, device: str = "auto") -> None:
+    def __init__(
+        self,
+        runs: dict[str, Run],
+        photos: Path,
+        device: str = "auto",
+        method: MethodLike | None = None,
+    ) -> None:
         self.runs = {title: run.with_uninterpolated_ap() for title, run in runs.items()}
         self.title, self.run = next(iter(self.runs.items()))
-        self.methods = {title: find_method(run.record.paper) for title, run in runs.items()}
+        self.methods = {
+            title: method_of(run, method if run.record.method_class else None)
+            for title, run in runs.items()
+        }
         self.method, self.device = self.methods[self.title], device
         self.originals = Originals(self.run, photos)
         self.predictions = self.originals.located(self.run.table("predictions"))
@@ -42,7 +51,10 @@ class Report:
     @cached_property
     def predictors(self) -> dict[str, Predictor]:
         """The runs' models, by title."""
-        return {title: load(run, self.device).predictor for title, run in self.runs.items()}
+        return {
+            title: load(run, self.device, method=self.methods[title]).predictor
+            for title, run in self.runs.items()
+        }
 
     def _gallery(self) -> Section:
         task, predictions = self.run.task, self.predictions
@@ -79,7 +91,8 @@ class Report:
             figures.curves({title: run.history for title, run in self.runs.items()}, task),
         )
         yield from _task_sections(task, self)
-        yield tables.method_notes(self.run, self.method.recipe_for("paper", data.benchmark))
+        paper = self.method.recipe_for(self.method.recipe_or_first("paper"), data.benchmark)
+        yield tables.method_notes(self.run, paper)
 
 
 @singledispatch
