@@ -1127,7 +1127,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                             'fgnb.model.Model.input_size': ('model.html#model.input_size', 'fgnb/model.py'),
                             'fgnb.model.Model.module': ('model.html#model.module', 'fgnb/model.py'),
                             'fgnb.model.Model.predict': ('model.html#model.predict', 'fgnb/model.py'),
-                            'fgnb.model._check_input': ('model.html#_check_input', 'fgnb/model.py'),
+                            'fgnb.model._checked': ('model.html#_checked', 'fgnb/model.py'),
                             'fgnb.model._open': ('model.html#_open', 'fgnb/model.py'),
                             'fgnb.model._table': ('model.html#_table', 'fgnb/model.py'),
                             'fgnb.model._with_weights': ('model.html#_with_weights', 'fgnb/model.py'),

@@ -6,14 +6,15 @@
 __all__ = ["Model", "load"]
 
 # %% ../nbs/model.ipynb #cf55c745
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
+from torch import Tensor
 
 from .data.finding import DRAWING_SUFFIX, PhotoInput, named_photos
 from .data.photos import Source, read_photo
@@ -33,10 +34,11 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def _check_input(module: Method, args: tuple, kwargs: dict[str, Any]) -> None:
-    images, recipe = (*args, *kwargs.values())[0], module.recipe
+def _checked(call: Callable, module: Method, images: Tensor) -> Any:
+    """One of a method's entry points, for images that the user has prepared."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return
+        return call(module, images)
+    recipe = module.recipe
     side = recipe.test_view.side
     shape = (3,) if recipe.keeps_aspect else (3, side, side)
     if images.ndim != 4 or images.shape[1 : 1 + len(shape)] != shape:
@@ -48,6 +50,7 @@ def _check_input(module: Method, args: tuple, kwargs: dict[str, Any]) -> None:
             f"The pixels are {images.dtype} from {low:.3g} to {high:.3g}. Give floats from 0 to 1, "
             "without Normalize: the model normalises them itself."
         )
+    return call(module, images)
 
 
 def _table(rows: list[Row], failures: dict[str, str]) -> pd.DataFrame:
@@ -75,7 +78,8 @@ class Model:
         them itself. It refuses other input. Changing it does not change `predict`.
         """
         module = self._unfolded().eval()
-        module.register_forward_pre_hook(_check_input, with_kwargs=True)
+        for name in {"forward", "explain", "detect"} & {*dir(module)}:
+            setattr(module, name, partial(_checked, getattr(type(module), name), module))
         return module
 
     @property

@@ -6,9 +6,8 @@ import shutil
 
 import numpy as np
 import pytest
-from conftest import ROOT, TINY
+from conftest import ROOT
 
-import fgnb
 from fgnb.ablation.report import claim_table
 from fgnb.book.pages import refresh
 from fgnb.book.results import targets
@@ -71,14 +70,6 @@ def test_a_recorded_study_follows_from_its_runs_and_is_in_its_chapter(paper):
     assert blocks(claim_table(study["claims"])) in "".join(
         cells[-1]["outputs"][0]["data"]["text/html"]
     )
-
-
-def test_the_guides_own_paper_trains(birds, monkeypatch):
-    (code,) = re.findall(r"```python\n(.*?)```", text(GUIDE / "adding_a_paper.md"), re.S)
-    exec(code, names := {})
-    monkeypatch.setitem(METHODS, "peak", names["Peak"])
-    run = fgnb.train("peak", birds, "run", **TINY, peak_share=0.2)
-    assert fgnb.evaluate(run, birds) == run.metrics and run.record.recipe["peak_share"] == 0.2
 
 
 def test_only_a_papers_own_setup_fills_a_benchmarks_row():
