@@ -17,10 +17,10 @@ from typing import Any
 import pandas as pd
 
 from .data.copies import drop_unreadable, with_groups
-from .data.finding import is_photo, is_system_file
+from .data.finding import is_photo, is_system_file, photo_cache
 from .data.photos import prefetch, read_photo, thumbnail
 from .data.records import Records, has_boxes, with_boxes
-from .data.sources import open_data
+from .data.sources import DataLike, open_data
 from .data.splits import prepare_splits
 from .messages import UserError, list_some
 from .report.markup import blocks
@@ -98,7 +98,7 @@ def _duplicate_problems(records: Records) -> Iterator[str]:
 
 def _unused_file_notes(records: Records) -> Iterator[str]:
     used = set(records.files)
-    folders = sorted({file.parent for file in used})
+    folders = sorted({file.parent for file in used} - {photo_cache()})  # which all datasets share
     files = (Path(e) for f in folders if f.is_dir() for e in os.scandir(f) if e.is_file())
     others = sorted(file for file in files if file not in used and not is_system_file(file.name))
     if unused := [os.path.relpath(file, records.root) for file in others if is_photo(file.name)]:
@@ -143,7 +143,7 @@ def _split_for_training(records: Records, problems: list[str]) -> Records:
         return records.assign(split=records.table.get("split", "train"))
 
 
-def check(data: str | Path) -> Findings:
+def check(data: DataLike) -> Findings:
     """Read every photo and label of some data, and report on it."""
     records, problems = drop_unreadable(found := open_data(data))
     records = _split_for_training(with_groups(records), problems)

@@ -7,6 +7,7 @@ __all__ = [
     "DRAWING_SUFFIX",
     "PhotoInput",
     "is_system_file",
+    "photo_cache",
     "is_photo",
     "walk",
     "find_photos",
@@ -19,6 +20,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 from PIL import Image
 
 from .photos import Named, Source, read_photo
@@ -37,6 +39,11 @@ def is_system_file(name: str) -> bool:
     """Whether a file or folder was left by an operating system or a tool."""
     is_hidden = name.startswith((".", "~$"))
     return is_hidden or name.lower() in _SYSTEM_FILES or name.endswith(DRAWING_SUFFIX)
+
+
+def photo_cache() -> Path:
+    """The folder for the photos of datasets that have no files of their own."""
+    return platformdirs.user_cache_path("fgnb") / "datasets"
 
 
 def is_photo(name: str) -> bool:

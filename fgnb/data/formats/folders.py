@@ -56,7 +56,7 @@ def read_lines(file: Path) -> list[str]:
         return list(filter(None, map(str.strip, read_text(file).splitlines())))
 
 
-def raise_if_missing(photos: Sequence[str], folder: Path, listed_in: Path) -> None:
+def raise_if_missing(photos: Sequence[str], folder: Path, listed_in: Path | str) -> None:
     """One error for all listed photos that are not there."""
     if photos:
         raise UserError(
