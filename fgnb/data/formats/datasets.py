@@ -97,7 +97,7 @@ def _hugging_face_samples(dataset: Any) -> Iterator[_Sample]:
         dataset = dataset.cast_column(image, replace(features[image], decode=False))
     for row in dataset:
         photo = row[image]
-        if is_encoded and photo:
+        if is_encoded and isinstance(photo, dict):  # a stream's `map` decodes regardless
             if photo["bytes"] or os.path.isfile(photo["path"]):
                 photo = photo["bytes"] or photo["path"]
             else:  # such as a member of an archive
