@@ -12,6 +12,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from io import BytesIO
+from pathlib import Path
 
 import torch
 
@@ -26,9 +28,33 @@ from .plan import Plan, build, training_photos
 from .recipe import Recipe
 from .runs import Run, writing
 from .trainer import Step, optimiser_state, restore_optimiser, settle, train_epoch
+from ..files import write_atomically
 from ..messages import UserError, progress, say
 
 _CHECKPOINT = "state.safetensors"
+
+
+# %% ../../nbs/engine/fitting.ipynb #12063acc
+def _event_file(run: Run, row: dict[str, float]) -> Path:
+    return run.folder / "tensorboard" / f"events.out.tfevents.{row['epoch']:06}"
+
+
+def _write_events(run: Run, row: dict[str, float]) -> None:
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    event, content = Event(wall_time=time.time(), step=row["epoch"]), BytesIO()
+    for name, value in row.items():
+        if name != "epoch":
+            event.summary.value.add(tag=name, simple_value=value)
+    RecordWriter(content).write(event.SerializeToString())
+    write_atomically(_event_file(run, row), content.getvalue())
+
+
+def _write_missing_events(run: Run, history: list[dict[str, float]]) -> None:
+    for row in history:
+        if not _event_file(run, row).exists():
+            _write_events(run, row)
 
 
 # %% ../../nbs/engine/fitting.ipynb #17ab87c2
@@ -37,6 +63,17 @@ def _save_checkpoint(run: Run, step: Step, history: list[dict[str, float]]) -> N
         "state", step.method.weights() | optimiser_state(step), history=json.dumps(history)
     )
     run.save_history(history)
+
+
+def _log_epoch(plan: Plan, run: Run, row: dict[str, float]) -> None:
+    if plan.runtime.tensorboard:
+        _write_events(run, row)
+    if plan.callback is not None:
+        try:
+            plan.callback(dict(row))  # a copy, since loggers add keys to it
+        except Exception as error:
+            error.add_note(f"Epoch {row['epoch']} is saved. The same call resumes after it.")
+            raise
 
 
 def _load_checkpoint(run: Run, step: Step) -> list[dict[str, float]]:
@@ -59,6 +96,8 @@ def _train(
     history = step.world.run_on_rank0(partial(_load_checkpoint, run, step))
     broadcast_tensors(step.world, method.weights, method.load_weights)
     broadcast_tensors(step.world, partial(optimiser_state, step), partial(restore_optimiser, step))
+    if plan.runtime.tensorboard:
+        step.world.run_on_rank0(partial(_write_missing_events, run, history))
     epochs, steps = plan.recipe.epochs, plan.steps_per_epoch
     validation = plan.task.validation(plan.records)
     key = f"val_{run.measure}"
@@ -77,6 +116,7 @@ def _train(
             latest = {name: history[-1][name] for name in ("loss", key) if name in history[-1]}
             bar.set_postfix(latest, refresh=False)
             step.world.run_on_rank0(partial(_save_checkpoint, run, step, history))
+            step.world.run_on_rank0(partial(_log_epoch, plan, run, history[-1]))
     run.record.acceleration = str(step.acceleration)  # compiling may have failed
     return history
 
@@ -87,8 +127,8 @@ def _memory_advice(recipe: Recipe) -> str:
     if 4 * recipe.accumulate > recipe.batch_size:
         return f"Set {smaller}, or a smaller backbone."
     return (
-        f"Set accumulate={2 * recipe.accumulate} or more, which takes each batch of "
-        f"{recipe.batch_size} in that many pieces, or {smaller}."
+        f"Set accumulate={2 * recipe.accumulate} or more, which splits each batch of "
+        f"{recipe.batch_size} into that many micro-batches, or {smaller}."
     )
 
 
@@ -117,7 +157,9 @@ def _finished(plan: Plan) -> Run | None:
     with run.tensors("model"):
         say(f"{plan.folder} holds this run, finished.")
     with suppress(OSError):
-        (run.folder / _CHECKPOINT).unlink()  # of a run that was killed at its very end
+        (run.folder / _CHECKPOINT).unlink()  # left by a run that was killed at its very end
+    if plan.runtime.tensorboard:
+        _write_missing_events(run, run.history.to_dict("records"))
     return run
 
 
@@ -151,7 +193,7 @@ def _join_process_group(plan: Plan) -> World:
 
 
 def fit(plan: Plan) -> Run:
-    """Carry out a plan: afresh, from its last epoch, or not at all if it is finished."""
+    """Train and score a plan's run. It resumes from any checkpoint, and skips a finished run."""
     say(str(plan))
     world = _join_process_group(plan)
     world.run_on_rank0(partial(remember_photos, plan.records, plan.record.data.fingerprint))
@@ -168,5 +210,5 @@ def fit(plan: Plan) -> Run:
             history = _train(plan, run, method, photos, labels)
         del photos
         if plan.acceleration.device.type == "cuda":
-            gc.collect()  # a replayed step refers to itself, and holds its graph's memory
+            gc.collect()  # the step is in a reference cycle, and holds its CUDA graph's memory
         return world.run_on_rank0(partial(_finish, plan, run, method, history))

@@ -8,6 +8,7 @@ __all__ = [
     "Step",
     "seeded",
     "update_average",
+    "classes_present",
     "epoch_batches",
     "settle",
     "train_epoch",
@@ -17,7 +18,7 @@ __all__ = [
 
 # %% ../../nbs/engine/trainer.ipynb #63cf4433
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
@@ -31,7 +32,7 @@ from fgnb.data.augmentation import (
     jitter_colours,
     random_windows,
 )
-from ..data.loading import PhotoStore, View, shuffled_batches
+from ..data.loading import PhotoStore, View, balanced_sample, shuffled_batches, stack_squares
 from ..data.photos import prefetch
 from .acceleration import Acceleration, CudaGraphStep, with_malloc_trim
 from .distributed import World, broadcast_tensors, distributed_losses
@@ -43,15 +44,15 @@ def make_optimiser(method: Method, acceleration: Acceleration) -> torch.optim.Op
     """The recipe's optimiser, at the learning rates that the method asks for."""
     recipe, modules = method.recipe, method.lr_factors().items()
     factors = {parameter: factor for module, factor in modules for parameter in module.parameters()}
-    kinds: dict[tuple[float, float], list[Tensor]] = {}
+    by_settings: dict[tuple[float, float], list[Tensor]] = {}
     for parameter in method.parameters():
-        rate = recipe.lr * factors.get(parameter, 1)
+        lr = recipe.lr * factors.get(parameter, 1)
         decays = recipe.decayed == "all" or parameter.ndim > 1
-        kinds.setdefault((rate, recipe.weight_decay * decays), []).append(parameter)
+        by_settings.setdefault((lr, recipe.weight_decay * decays), []).append(parameter)
     device = acceleration.device if acceleration.uses_cuda_graph else "cpu"
     groups = [
-        {"params": parameters, "lr": torch.tensor(rate, device=device), "weight_decay": decay}
-        for (rate, decay), parameters in kinds.items()
+        {"params": parameters, "lr": torch.tensor(lr, device=device), "weight_decay": decay}
+        for (lr, decay), parameters in by_settings.items()
     ]
     fused = acceleration.tuned or None
     if recipe.optimiser == "sgd":
@@ -75,7 +76,7 @@ class Step:
         self.optimiser = make_optimiser(method, acceleration)
         self.rates = [float(group["lr"]) for group in self.optimiser.param_groups]
         self.names: list[str] = []
-        self.average: dict[str, Tensor] = {}  # of the weights, late in the run
+        self.average: dict[str, Tensor] = {}  # the running mean of the weights
         self.losses: Callable[[Batch], dict[str, Tensor]] = method.losses
         if self.world.size > 1:
             self.losses = distributed_losses(method, self.world)
@@ -90,13 +91,13 @@ class Step:
         if size > 1:
             whole = int(self.world.all_reduce(labels.new_tensor(whole, dtype=torch.long)))
         count = max(min(self.method.recipe.accumulate, whole // max(size, 2)), 1)
-        pieces = map(Batch, images.tensor_split(count), labels.tensor_split(count))
-        for number, piece in enumerate(pieces, 1):
-            waits = size > 1 and number < count  # gradients are exchanged after the last
-            with self.losses.no_sync() if waits else nullcontext():  # type: ignore
+        micro_batches = map(Batch, images.tensor_split(count), labels.tensor_split(count))
+        for number, micro_batch in enumerate(micro_batches, 1):
+            skip_sync = size > 1 and number < count  # gradients are all-reduced after the last
+            with self.losses.no_sync() if skip_sync else nullcontext():  # type: ignore
                 with self.acceleration.autocast():
-                    terms = self.losses(piece)
-                share = len(piece.images) / whole
+                    terms = self.losses(micro_batch)
+                share = len(micro_batch.images) / whole
                 losses = [term for name, term in terms.items() if name not in self.method.gauges]
                 (size * share * torch.stack(losses).sum()).backward()  # DDP takes the mean
             totals.append(share * torch.stack(list(terms.values())).detach())
@@ -111,7 +112,7 @@ class Step:
         images = batch.images.contiguous(memory_format=self.acceleration.memory_format)
         try:
             return (self.replayed or self._update)(images, batch.labels)
-        except torch._dynamo.exc.TorchDynamoException as error:  # also a missing or unfit Triton
+        except torch._dynamo.exc.TorchDynamoException as error:  # also no usable Triton
             say(f"Cannot compile here, so going on uncompiled: {str(error).splitlines()[0]}")
             self.optimiser.zero_grad()  # the backward pass may have failed half-way
             self.losses = self.method.losses
@@ -133,7 +134,7 @@ def seeded(device: torch.device, *key: int) -> Iterator[None]:
 
 # %% ../../nbs/engine/trainer.ipynb #b4079db9
 def update_average(step: Step, count: int) -> None:
-    """Add the present weights to the mean, of which they are number `count`, from 1."""
+    """Add the current weights to the running mean, which then holds `count` sets of them."""
     for name, tensor in step.method.weights().items():
         if tensor.is_floating_point():
             step.average[name] = (
@@ -142,30 +143,48 @@ def update_average(step: Step, count: int) -> None:
 
 
 # %% ../../nbs/engine/trainer.ipynb #af87f187
-def epoch_batches(step: Step, photos: PhotoStore, labels: Tensor, world: World) -> Iterator[Batch]:
+def classes_present(method: Method, labels: Tensor) -> Tensor:
+    """`(N, C)` booleans: which classes each photo shows. Ignored labels and boxes do not count."""
+    if not method.task.boxed:
+        return method.task.label_sets(labels, method.num_classes) == 1
+    classes = labels[..., 4].where(labels[..., 5] == 0, -1).long()  # (N, M), -1 for none
+    present = torch.zeros(len(labels), 1 + method.num_classes, dtype=torch.bool)
+    return present.scatter_(1, 1 + classes, True)[:, 1:]
+
+
+def epoch_batches(
+    step: Step, photos: PhotoStore, labels: Tensor, world: World, every_photo: bool = False
+) -> Iterator[Batch]:
     """This rank's shard of each shuffled and augmented batch, on the device."""
     recipe, acceleration = step.method.recipe, step.acceleration
-    batches = shuffled_batches(len(labels), recipe.batch_size)
-    if world.rank:  # all shuffle alike, but each draws windows and dropout of its own
+    sample = list(range(len(labels)))  # the photo at each position
+    if recipe.class_balance and not every_photo:
+        sample = balanced_sample(classes_present(step.method, labels))
+    shards = [world.shard(batch) for batch in shuffled_batches(len(sample), recipe.batch_size)]
+    if world.rank:  # all ranks sample and shuffle alike, but augmentation and dropout differ
         torch.manual_seed(torch.initial_seed() + world.rank)
 
-    draws = torch.rand(len(labels) * recipe.keeps_aspect, 4)  # here, and not in the threads
+    draws = torch.rand(len(sample) * recipe.keeps_aspect, 4)  # here, and not in the workers
     view, zoom = recipe.view, recipe.zoom
-    if recipe.keeps_aspect:  # the window is cut on the host, and the device only mirrors it
+    if recipe.keeps_aspect:  # the host crops, and the device only flips and rotates
         view, zoom = View(view.side, view.side), 0
 
-    def gather(indices: list[int]) -> list[Tensor]:
-        own = world.shard(indices)
+    def collate(job: tuple[list[int], Iterable[np.ndarray]]) -> list[Tensor]:
+        positions, pixels = job
+        targets = labels[[sample[position] for position in positions]]
         if not recipe.keeps_aspect:
-            return [acceleration.pin_memory(source[own]) for source in (photos, labels)]
-        cut = (
-            crop_square(photos.pixels(i), labels[i], view.side, recipe.zoom, draws[i]) for i in own
+            return [acceleration.pin_memory(each) for each in (stack_squares(pixels), targets)]
+        crops = (
+            crop_square(photo, objects, view.side, recipe.zoom, draws[position])
+            for photo, objects, position in zip(pixels, targets, positions, strict=True)
         )
-        return [acceleration.pin_memory(torch.stack(each)) for each in zip(*cut, strict=True)]
+        return [acceleration.pin_memory(torch.stack(each)) for each in zip(*crops, strict=True)]
 
-    for staged in with_malloc_trim(prefetch(gather, batches)):
-        squares, targets = map(acceleration.to_device, staged)
-        windows = random_windows(squares, view, zoom, recipe.padding)
+    indices = [[sample[position] for position in shard] for shard in shards]
+    jobs = zip(shards, photos.batches(indices, torch.initial_seed()), strict=True)
+    for collated in with_malloc_trim(prefetch(collate, jobs)):
+        squares, targets = map(acceleration.to_device, collated)
+        windows = random_windows(squares, view, zoom, recipe.padding, recipe.flip, recipe.rotation)
         images = crop_windows(squares, windows, view)
         targets = step.method.task.transform_targets(targets, windows, view)
         images = jitter_colours(images) if recipe.colour_jitter else images
@@ -175,12 +194,13 @@ def epoch_batches(step: Step, photos: PhotoStore, labels: Tensor, world: World) 
 def settle(step: Step, photos: PhotoStore, labels: Tensor, epoch: int) -> None:
     """Let the method update its statistics from the training photos, with no gradient."""
     method, acceleration = step.method.eval(), step.acceleration
+    batches = epoch_batches(step, photos, labels, World(), every_photo=True)  # lazy
     with (
         seeded(acceleration.device, method.recipe.seed, epoch, 1),
         torch.no_grad(),
         acceleration.autocast(cached=True),
     ):
-        step.world.run_on_rank0(lambda: method.settle(epoch_batches(step, photos, labels, World())))
+        step.world.run_on_rank0(lambda: method.settle(batches))
     broadcast_tensors(step.world, method.weights, method.load_weights)
 
 
@@ -188,7 +208,7 @@ def settle(step: Step, photos: PhotoStore, labels: Tensor, epoch: int) -> None:
 def train_epoch(
     step: Step, photos: PhotoStore, labels: Tensor, epoch: int, tick: Callable[[], object]
 ) -> dict[str, float]:
-    """Train for one epoch, counted from 1, and give the mean of each loss term and gauge."""
+    """Train for one epoch, counted from 1, and give the mean of each loss and logged value."""
     recipe, device = step.method.train().recipe, step.acceleration.device
     steps = math.ceil(len(labels) / recipe.batch_size)
     averaged_from = round((1 - recipe.averaging) * recipe.epochs * steps)
@@ -205,8 +225,8 @@ def train_epoch(
         step.method.load_weights(step.method.weights() | step.average)
     means = dict(zip(step.names, (step.world.all_reduce(totals) / steps).tolist(), strict=True))
     gauges = {name: means.pop(name) for name in step.method.gauges}
-    sound = torch.stack([tensor.isfinite().all() for tensor in step.method.weights().values()])
-    if not (math.isfinite(sum(means.values())) and sound.all()):
+    finite = torch.stack([tensor.isfinite().all() for tensor in step.method.weights().values()])
+    if not (math.isfinite(sum(means.values())) and finite.all()):
         kept = f" The state after epoch {epoch - 1} is kept." if epoch > 1 else ""
         raise UserError(
             f"The loss or a weight stopped being finite in epoch {epoch}.{kept} "
