@@ -96,7 +96,7 @@ def plan_run(
     name = recipe_name or method.recipe_or_first(usual)
     records = records_for(method, data)
     standard = method.recipe_for(name, records.benchmark)
-    recipe = standard.changed({k: v for k, v in settings.items() if k in keys})
+    recipe = standard.changed({k: v for k, v in settings.items() if k in keys}).resolved()
     if not recipe.pretrained:  # random weights are not worth keeping
         frozen = [key for key in keys if key.startswith("frozen_") and key not in settings]
         recipe = recipe.changed(dict.fromkeys(frozen, 0))
@@ -137,7 +137,7 @@ def plan_replication(
             plain = baseline_recipe(plan.recipe)
             group.append(replace(plan, method=Baseline, recipe=plain, folder=folder))
         for name, changes in plan.method.controls.items():
-            if (recipe := plan.recipe.changed(changes)) != plan.recipe:
+            if (recipe := plan.recipe.changed(changes).resolved()) != plan.recipe:
                 folder = plan.folder.with_name(f"{paper}-{name.replace(' ', '-')}")
                 group.append(replace(plan, recipe=recipe, folder=folder, variant=name))
         for member in group:

@@ -21,6 +21,7 @@ website:
       - section: NTS-Net
         contents:
           - ideas/backbones.ipynb
+          - ideas/weights.ipynb
           - ideas/precision.ipynb
           - papers/baseline.ipynb
           - ideas/anchors.ipynb
@@ -71,6 +72,7 @@ website:
           - guide/data.md
           - guide/benchmarks.md
           - guide/recipes.md
+          - guide/backbones.md
           - guide/runs.md
           - guide/export.md
           - guide/few_shot.md

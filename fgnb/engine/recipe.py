@@ -7,13 +7,24 @@ __all__ = ["Settings", "format_value", "Runtime", "Recipe", "runtime_from"]
 
 # %% ../../nbs/engine/recipe.ipynb #3810e9f2
 import math
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from ..data.episodes import SplitName
 from ..data.loading import View
+from ..ideas.weights import HashedName, is_source, resolve_backbone
 from ..messages import UserError, unknown
 
 
@@ -37,7 +48,9 @@ class Settings(BaseModel):
 
 
 def format_value(value: object) -> str:
-    """A setting's value, for reading."""
+    """A setting's value, for reading. Of a path to weights, only the last part is shown."""
+    if isinstance(value, str) and is_source(value):
+        return Path(value).name
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
@@ -57,7 +70,7 @@ class Recipe(Settings):
     pretrained: bool = True
     frozen_stride: int = Field(0, ge=0)  # the backbone's stages of up to this stride do not learn
     frozen_stages: int = Field(0, ge=0)  # nor do this many of its first stages, or blocks
-    raw_maps: bool = False  # leaves a transformer's or a ConvNeXt's maps as timm gives them
+    raw_maps: bool = False  # only for runs from before the first release: see `RunRecord`
     image_size: int = Field(448, ge=32, le=4096)
     view_share: float = Field(448 / 600, ge=0.25, le=1)  # of the photo's side, that a view covers
     whole_photo: bool = False  # prediction sees the whole photo, and not its central view
@@ -87,6 +100,13 @@ class Recipe(Settings):
     novel: SplitName = "none"  # the classes that are left out, for few-shot episodes
     seed: int = Field(0, ge=0, lt=2**32)
 
+    @field_validator("backbone", mode="wrap")
+    @classmethod
+    def _keeps_source(cls, name: Any, validate: ValidatorFunctionWrapHandler) -> str:
+        if isinstance(name, HashedName):  # pydantic would copy it to a plain string
+            return name
+        return validate(os.fspath(name) if isinstance(name, Path) else name)
+
     @model_validator(mode="after")
     def _pieces_hold_two(self) -> Self:
         if 2 * self.accumulate > self.batch_size:
@@ -95,6 +115,13 @@ class Recipe(Settings):
                 f"needs a batch_size of {2 * self.accumulate} or more"
             )
         return self
+
+    def resolved(self) -> Self:
+        """The recipe as a run saves it: weights from a file or the Hub are named by content."""
+        name = resolve_backbone(self.backbone)
+        if is_source(self.backbone) and isinstance(name, HashedName) and not self.pretrained:
+            raise UserError(f"pretrained=false would ignore the weights '{self.backbone}'.")
+        return self.changed({"backbone": name})
 
     def for_prediction(self, settings: Mapping[str, Any], title: str) -> Self:
         """A trained model's recipe with other values, if they do not concern its weights."""

@@ -41,6 +41,7 @@ from ..data.finding import is_system_file
 from .tasks import Detection, MultiLabel, SingleLabel, Task
 from ..files import anonymised_path, locked, to_csv, write_atomically
 from ..ideas.backbones import is_layer_normed
+from ..ideas.weights import is_source
 from ..messages import UserError
 
 FORMAT = 1
@@ -79,7 +80,7 @@ class RunRecord(BaseModel):
     recipe: dict[str, Any]
     classes: list[str]
     data: DataRecord
-    weights: str | None  # the timm tag that training started from
+    weights: str | None  # what training started from: timm's tag, or a hash of the weights
     seed: int
     commit: str | None
     versions: dict[str, str]
@@ -94,9 +95,17 @@ class RunRecord(BaseModel):
     @field_validator("recipe")
     @classmethod
     def _migrated(cls, recipe: dict[str, Any]) -> dict[str, Any]:
-        """A run that was saved without `raw_maps` learnt from its backbone's raw maps."""
+        """A run from before the first release lacks `raw_maps`, and learnt from raw maps."""
         if is_layer_normed(str(recipe.get("backbone"))):
             recipe.setdefault("raw_maps", True)
+        return recipe
+
+    @field_validator("recipe")
+    @classmethod
+    def _names_no_source(cls, recipe: dict[str, Any]) -> dict[str, Any]:
+        """No method, not even a user's own, is sent to a file or the Hub by a saved recipe."""
+        if is_source(str(recipe.get("backbone"))):
+            raise ValueError("a saved backbone cannot be a file or a repository")
         return recipe
 
 

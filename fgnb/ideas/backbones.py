@@ -6,49 +6,16 @@
 __all__ = ["TRANSFORMERS", "pretraining", "is_layer_normed", "Backbone"]
 
 # %% ../../nbs/ideas/backbones.ipynb #a739a6ba
-import logging
 import re
 from typing import Any, Self
 
-import timm
 import torch
 import torch.nn.functional as F
 from timm.models import FeatureInfo, is_model_in_modules
 from torch import Tensor, nn
 from torchvision.ops import Permute
 
-from ..messages import UserError, list_some, unknown
-
-
-def _check_name(name: str, pretrained: bool) -> None:
-    architecture, _, tag = name.partition(".")
-    if not timm.is_model(architecture):
-        raise unknown("backbone", name, timm.list_pretrained())
-    tags = timm.list_pretrained(f"{architecture}.*")
-    if (pretrained or tag) and name not in tags:
-        if not tags:
-            raise UserError(f"timm has no weights for '{architecture}'. Set pretrained=false.")
-        tags.sort(key=lambda known: not known.endswith(".tv_in1k"))
-        raise UserError(f"Backbone '{name}' needs the exact tag of its weights: {list_some(tags)}.")
-
-
-def _create(name: str, pretrained: bool, **options: Any) -> Any:
-    _check_name(name, pretrained)
-    hub = logging.getLogger("huggingface_hub.utils._http")
-    was_disabled, hub.disabled = hub.disabled, True  # twenty lines of retries would bury the error
-    try:
-        return timm.create_model(name, pretrained, **options)
-    except Exception as error:  # the hub, the network and the disk raise different types
-        reason = str(error).strip().partition("\n")[0]
-        if not pretrained:
-            raise UserError(f"Cannot build the backbone '{name}': {reason}") from None
-        raise UserError(
-            f"Cannot download or load the weights '{name}': {reason}\nCheck that huggingface.co "
-            "can be reached, or set pretrained=false to train from random weights."
-        ) from None
-    finally:
-        hub.disabled = was_disabled
-
+from .weights import create_network, is_hashed, resolve_backbone
 
 # %% ../../nbs/ideas/backbones.ipynb #4e0ea4de
 _PRETRAINING = {"lvd142m": "LVD-142M", "in1k": "ImageNet-1k", "in12k": "ImageNet-12k"}
@@ -59,6 +26,8 @@ def pretraining(weights: str | None) -> str:
     """The data sets that the weights were pretrained on, or their tag if it is not recognised."""
     if not weights:
         return "none"
+    if is_hashed(weights):
+        return "unknown data"
     tag = weights.partition(".")[2]
     words = re.sub(r"^(tv2?|fb|ms|sw|ra\d?|augreg|a\d)_|_ft(?=_)", "", tag).split("_")
     datasets = [_PRETRAINING.get(word, "") for word in words]
@@ -92,7 +61,7 @@ def is_layer_normed(name: str) -> bool:
 
 
 def _create_transformer(name: str, pretrained: bool, stages: tuple[int, ...]) -> Any:
-    net = _create(name, pretrained, dynamic_img_size=True)
+    net = create_network(name, pretrained, dynamic_img_size=True)
     net.feature_info = FeatureInfo(net.feature_info, tuple(net.prune_intermediate_layers(stages)))
     if isinstance(net.norm, nn.Identity):  # it was in the head
         net.norm = nn.LayerNorm(net.num_features)
@@ -146,6 +115,7 @@ class Backbone(nn.Module):
         raw: bool = False,
     ) -> None:
         super().__init__()
+        name = resolve_backbone(name) if pretrained else name
         self.is_vit = not raw and is_model_in_modules(name, TRANSFORMERS)
         self.needs_norm = not raw and not self.is_vit and is_layer_normed(name)
         self.is_swin = not raw and is_model_in_modules(name, ["swin_transformer"])
@@ -153,7 +123,9 @@ class Backbone(nn.Module):
             net = _create_transformer(name, pretrained, stages)
         else:
             options = {"strict_img_size": False} if self.is_swin else {}
-            net = _create(name, pretrained, features_only=True, out_indices=stages, **options)
+            net = create_network(
+                name, pretrained, features_only=True, out_indices=stages, **options
+            )
         self.net = net
 
         layers = _first_layers(net, frozen_stride, frozen_stages)
