@@ -13,7 +13,7 @@ from typing import Any
 
 from .data.episodes import drop_classes
 from .data.records import Records
-from .data.sources import open_data
+from .data.sources import DataLike, open_data
 from .engine.evaluation import score, score_ensemble
 from .engine.fitting import fit
 from .engine.originals import mark_training_copies
@@ -27,7 +27,7 @@ from .planning import plan_replication, plan_run
 
 def train(
     paper: MethodLike,
-    data: str | Path = "toy",
+    data: DataLike = "toy",
     out: str | Path | None = None,
     recipe: str | None = None,
     transform: Callable | None = None,
@@ -59,7 +59,7 @@ def replicate_plans(plans: Sequence[Plan]) -> list[Run]:
 
 def replicate(
     papers: MethodLike | Sequence[MethodLike] = (),
-    data: str | Path = "toy",
+    data: DataLike = "toy",
     out: str | Path | None = None,
     recipe: str | None = None,
     transform: Callable | None = None,
@@ -76,7 +76,7 @@ def replicate(
 
 def ablate(
     paper: MethodLike,
-    data: str | Path = "toy",
+    data: DataLike = "toy",
     out: str | Path | None = None,
     recipe: str | None = None,
     seeds: int = 3,
@@ -137,7 +137,7 @@ def _unseen(records: Records, runs: list[Run]) -> Records:
 
 def evaluate(
     run: str | Path | Run | Sequence[str | Path | Run],
-    data: str | Path,
+    data: DataLike,
     device: str = "auto",
     precision: str = "auto",
     views: int | None = None,

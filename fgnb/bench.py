@@ -30,6 +30,8 @@ from .timing.waits import GROUPS, Workspace
 
 def _about(plan: Plan, settings: Mapping[str, Any]) -> dict[str, Any]:
     known = plan.record.model_dump(include={"recipe_name", "seed", "device", "commit", "versions"})
+    if "backbone" in settings:  # its name in the run, and not the path of a file
+        settings = {**settings, "backbone": plan.recipe.backbone}
     return known | {"data": plan.records.name, "settings": settings}
 
 

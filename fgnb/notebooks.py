@@ -54,7 +54,7 @@ _ABLATED = ("nts-net", "p2p-net", "ws-dan", "rarl", "repmet")
 
 def run_ablation(
     paper: str | type,
-    data: str | Path,
+    data: Any,
     out: str | Path | None,
     recipe: str | None,
     seeds: int,
@@ -68,6 +68,13 @@ def run_ablation(
         return ablate_own(plan_full_model(paper, data, out, recipe, settings), seeds, variant_seeds)
     if paper not in _ABLATED:
         raise unknown("paper", paper, _ABLATED)
+    if not isinstance(data, str | Path):
+        raise UserError(
+            "A paper's ablations run in a notebook, so `data` must be a name or a path."
+        )
+    settings = {
+        key: str(value) if isinstance(value, Path) else value for key, value in settings.items()
+    }
     choices = {"data": str(data), "out": out and str(out), "recipe": recipe, "settings": settings}
     notebook = f"ablate_{paper.replace('-', '_')}"
     execute(notebook, choices | {"seeds": seeds, "variant_seeds": variant_seeds})

@@ -13,7 +13,7 @@ from typing import Any
 
 from .data.episodes import drop_classes, split_classes
 from .data.records import Records
-from .data.sources import open_data
+from .data.sources import DataLike, open_data
 from .data.splits import prepare_splits
 from .engine.acceleration import choose_device
 from .engine.code_digest import code_digest
@@ -32,7 +32,7 @@ def _setting_names(method: type[Method]) -> tuple[str, ...]:
     return tuple(type(method.default_settings()).model_fields)
 
 
-def papers_for(data: str | Path) -> list[str]:
+def papers_for(data: DataLike) -> list[str]:
     """The names of the methods that can learn from some data, the baseline first."""
     return _fitting(open_data(data))
 
@@ -41,7 +41,7 @@ def _fitting(records: Records) -> list[str]:
     return [name for name, method in METHODS.items() if method.fits(records)]
 
 
-def records_for(method: type[Method], data: str | Path) -> Records:
+def records_for(method: type[Method], data: DataLike) -> Records:
     """The records of some data, if the method can learn from it."""
     records = open_data(data, method.multilabel == "prefers")
     if records.multilabel and not method.multilabel:
@@ -81,7 +81,7 @@ def base_records(records: Records, novel: list[str]) -> Records:
 
 def plan_run(
     paper: MethodLike,
-    data: str | Path,
+    data: DataLike,
     out: str | Path | None,
     recipe_name: str | None,
     settings: Mapping[str, Any],
@@ -115,7 +115,7 @@ def plan_run(
 # %% ../nbs/planning.ipynb #2aa9a2fc
 def plan_replication(
     papers: Sequence[MethodLike],
-    data: str | Path,
+    data: DataLike,
     out: str | Path | None,
     recipe_name: str | None,
     settings: Mapping[str, Any],

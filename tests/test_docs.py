@@ -105,7 +105,8 @@ def test_the_recorded_best_has_todays_recipe_and_the_gains_that_are_quoted():
     best, as_long = map(Run.open, sorted((ROOT / "results" / "cub40-best").iterdir()))
     quick = map(Run.open, (ROOT / "results" / "cub40-quick").iterdir())
     others = [as_long, max(quick, key=lambda run: run.metrics["top1"])]
-    assert best.record.recipe == METHODS["baseline"].recipes["best"].model_dump()
+    baseline = METHODS["baseline"]
+    assert baseline.default_settings().changed(best.record.recipe) == baseline.recipes["best"]
     for other in others:
         share = 1 - (100 - best.metrics["top1"]) / (100 - other.metrics["top1"])
         assert f"makes {share:.0%} fewer errors" in text(GUIDE / "results.md")
@@ -126,7 +127,7 @@ def test_every_setting_is_documented_with_its_values():
     for method in METHODS.values():
         own = sections.get(method.title, "")
         recipes = [method.recipes[name].model_dump() for name in ("paper", "fast", "quick")]
-        for key in recipes[0]:
+        for key in recipes[0].keys() - {"raw_maps"}:  # which only opens stored runs
             row = f"| `{key}` | {' | '.join(format_value(recipe[key]) for recipe in recipes)} |"
             assert row in (own if f"\n| `{key}` |" in own else sections["Every method"])
     assert all(f"| `{key}` |" in page for key in Runtime.model_fields)

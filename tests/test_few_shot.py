@@ -82,7 +82,7 @@ def test_cached_episodes_equal_running_an_enrolled_detector(toy_detector, unseen
         logits, boxes = anew.method(
             anew.images([unseen.photos.files[i] for i in episode.queries[:8]])
         )
-    columns = [0, *(1 + anew.classes.index(name) for name in episode.classes)]
+    columns = [0, *(1 + anew.task.classes.index(name) for name in episode.classes)]
     torch.testing.assert_close(
         episode_logits(method, episode, CPU)[:8], logits[..., columns], atol=0.02, rtol=0
     )
@@ -103,7 +103,7 @@ def test_fine_tuning_sees_only_the_support_objects_and_background():
 def photos(*contents):
     objects = [[Object(name, [0, 0, 9, 9], name.isupper()) for name in each] for each in contents]
     table = pd.DataFrame({"objects": objects, "size": [(9, 9)] * len(objects)})
-    return Records("mine", ROOT, table.assign(digest=range(len(objects))), boxed=True)
+    return Records("mine", ROOT, table.assign(digest=range(len(objects))))
 
 
 def test_too_few_classes_or_photos_are_told_in_numbers(capsys):

@@ -52,7 +52,7 @@ def test_convolutions_of_tiny_maps_have_the_right_gradients(kernel, stride):
     for size, groups in itertools.product([(1, 1), (2, 1), (2, 2), (3, 3), (8, 8)], [1, 32]):
         layer = torch.nn.Conv2d(32, 32, kernel, stride, kernel // 2, groups=groups)
         HALF.move_model(layer)
-        maps, gradients = torch.randn(4, 32, *size).contiguous(memory_format=HALF.layout), []
+        maps, gradients = torch.randn(4, 32, *size).contiguous(memory_format=HALF.memory_format), []
         for acceleration in (Acceleration(CPU), HALF):
             with acceleration.autocast():
                 output = layer(maps)

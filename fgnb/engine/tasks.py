@@ -105,7 +105,7 @@ class Task(ABC):
         return F.cross_entropy(logits, targets, label_smoothing=smoothing)
 
     def label_sets(self, targets: Tensor, num_classes: int) -> Tensor:
-        """A classification batch's targets in the form of `MultiLabel`'s."""
+        """Targets in the form of `MultiLabel`'s: 1 for each class that a photo shows."""
         return targets
 
     def initial_bias(self, targets: Tensor) -> Tensor | None:
@@ -402,6 +402,11 @@ class Detection(Task):
         from fgnb.data.augmentation import transform_boxes  # prediction need not import kornia
 
         return transform_boxes(targets, windows, view)
+
+    def label_sets(self, targets: Tensor, num_classes: int) -> Tensor:
+        classes = targets[..., 4].where(targets[..., 5] == 0, -1).long()  # difficult: no class
+        sets = torch.zeros(len(targets), 1 + num_classes, dtype=torch.int8)
+        return sets.scatter_(1, 1 + classes, 1)[:, 1:]
 
     def predict(self, method: Any, images: Tensor, explain: bool) -> Outputs:
         confidences, classes, boxes = method.detect(images)

@@ -145,11 +145,7 @@ def update_average(step: Step, count: int) -> None:
 # %% ../../nbs/engine/trainer.ipynb #af87f187
 def classes_present(method: Method, labels: Tensor) -> Tensor:
     """`(N, C)` booleans: which classes each photo shows. Ignored labels and boxes do not count."""
-    if not method.task.boxed:
-        return method.task.label_sets(labels, method.num_classes) == 1
-    classes = labels[..., 4].where(labels[..., 5] == 0, -1).long()  # (N, M), -1 for none
-    present = torch.zeros(len(labels), 1 + method.num_classes, dtype=torch.bool)
-    return present.scatter_(1, 1 + classes, True)[:, 1:]
+    return method.task.label_sets(labels, method.num_classes) == 1
 
 
 def epoch_batches(

@@ -24,7 +24,6 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
-import timm
 import torch
 import torch.nn.functional as F
 from pydantic import Field, field_validator
@@ -40,6 +39,7 @@ from ..ideas.glimpses import cut_views, region_sizes, regions_around, to_fractio
 from ..ideas.precision import Float32Linear
 from ..ideas.recurrent_attention import Agent, Episode, Reader
 from ..ideas.reinforce import leave_one_out, log_density, reinforce_loss
+from ..ideas.weights import create_network
 from ..metrics.localisation import glimpse_rates
 from .shared import backbone_for, in_fractions
 from ..report.markup import Section
@@ -154,7 +154,7 @@ def backbone_and_reader(recipe: RARLRecipe) -> tuple[Backbone, Reader]:
     shape = recipe.bins, recipe.width
     reader = Reader(backbone.channels, *shape, recipe.lstm, recipe.gate_bias, recipe.standardise)
     if is_vgg and recipe.pretrained and shape == (7, 4096):
-        fc6 = timm.create_model(recipe.backbone, True).get_submodule("pre_logits.fc1").state_dict()
+        fc6 = create_network(recipe.backbone, True).get_submodule("pre_logits.fc1").state_dict()
         fc6["weight"] = (
             fc6["weight"].permute(0, 2, 3, 1).flatten(1)
         )  # our vectors are channels-last
@@ -213,15 +213,15 @@ class RARL(Method):
         return new_layers | {self.agent.policy: self.recipe.policy_lr_factor} | super().lr_factors()
 
     def random_paths(self, images: Tensor, each: int) -> Tensor | None:
-        """For the ablation. At prediction a photo's pixels draw the lot, so it has one answer."""
+        """For the ablation. At prediction a photo's pixels choose its path, so it is repeatable."""
         if self.recipe.locations == "learned":
             return None
         if self.training:
             return (
                 2 * torch.rand(len(images) * each, self.recipe.steps, 2, device=images.device) - 1
             )
-        lots = (images[..., ::7, ::7] * 255).round().long().sum(dim=(1, 2, 3)) % len(self.paths)
-        return self.paths[lots].repeat_interleave(each, dim=0)
+        choices = (images[..., ::7, ::7] * 255).round().long().sum(dim=(1, 2, 3)) % len(self.paths)
+        return self.paths[choices].repeat_interleave(each, dim=0)
 
     def fuse(self, episode: Episode) -> tuple[Tensor, Tensor]:
         """Each class's best score, and which of the `T * k` regions gave it."""
@@ -257,8 +257,8 @@ class RARL(Method):
             terms = {"classification": self.cross_entropy(logits, labels)}
         if path is None:
             terms |= self.policy_losses(episode, reward, weights)
-        aims = (episode.means.detach() if path is None else path)[::episodes]
-        spread = aims.std(dim=0, correction=0).mean()  # between photos, without the noise
+        means = (episode.means.detach() if path is None else path)[::episodes]
+        spread = means.std(dim=0, correction=0).mean()  # between photos, without the noise
         return terms | {"reward": (weights * reward).mean(), "location_spread": spread}
 
     def explain(self, images: Tensor) -> RARLExplanation:

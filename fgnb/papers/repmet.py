@@ -76,7 +76,7 @@ class MixtureRecipe(Recipe):
             margin_weight=self.margin_weight,
         )
 
-    def head_rates(self, head: MixtureHead) -> dict[nn.Module, float]:
+    def head_lr_factors(self, head: MixtureHead) -> dict[nn.Module, float]:
         return {head: self.head_lr_factor, head.embed: self.embedding_lr_factor}
 
     def mixture_head(self, width: int, num_classes: int, centred_width: int = 0) -> MixtureHead:
@@ -183,7 +183,7 @@ class RepMet(Method):
         return F.normalize(self.head.representatives.detach(), dim=2)
 
     def lr_factors(self) -> dict[nn.Module, float]:
-        return self.recipe.head_rates(self.head)
+        return self.recipe.head_lr_factors(self.head)
 
     def describe(self, outputs: Outputs, to_photo: ToPhoto, classes: list[str]) -> Row:
         return outputs and {"mode": int(outputs["mode"]), "embedding": outputs["embedding"].numpy()}

@@ -153,16 +153,16 @@ class RepMetDetector(Detector):
         terms = self.head.losses(features, labels, smoothing)
         if self.mixture and self.recipe.auxiliary:
             terms["auxiliary"] = self.heads["linear"].losses(features, labels, smoothing)["class"]  # type: ignore
-        shown = labels >= 0
-        box = self.reader.box_loss(features[shown], regions[shown], truth[shown])
-        return terms | {"box": box.new_zeros(len(labels)).masked_scatter(shown, box)}
+        is_object = labels >= 0
+        box = self.reader.box_loss(features[is_object], regions[is_object], truth[is_object])
+        return terms | {"box": box.new_zeros(len(labels)).masked_scatter(is_object, box)}
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         images, objects = batch
         used = (objects[..., 4] >= 0).any(dim=0)
         used[0] = True  # a batch with no object still needs a place to match against
         objects = objects[:, used]
-        truth = objects[..., :4] * (objects[..., 5:] == 0)  # difficult objects are not taught
+        truth = objects[..., :4] * (objects[..., 5:] == 0)  # difficult objects are no targets
         pyramid = self.pyramid(images)
         proposals, proposal_losses = self.proposer(images, pyramid, truth)
         regions = torch.cat([proposals, truth], dim=1)
@@ -179,9 +179,9 @@ class RepMetDetector(Detector):
 
     def _true_objects(self, batch: Batch) -> tuple[Tensor, Tensor]:
         images, objects = batch
-        taught = (objects[..., 4] >= 0) & (objects[..., 5] == 0)
+        is_target = (objects[..., 4] >= 0) & (objects[..., 5] == 0)
         features = self.reader(images, self.pyramid(images), objects[..., :4])
-        return features[taught], objects[..., 4][taught].long()
+        return features[is_target], objects[..., 4][is_target].long()
 
     def start_from(self, labels: Tensor) -> None:
         super().start_from(labels)
@@ -213,7 +213,7 @@ class RepMetDetector(Detector):
         recipe = self.recipe
         factors = dict.fromkeys([self.proposer, self.reader], recipe.detector_lr_factor)
         if self.mixture:
-            factors |= recipe.head_rates(self.mixture)
+            factors |= recipe.head_lr_factors(self.mixture)
         return super().lr_factors() | factors
 
     @classmethod

@@ -11,7 +11,7 @@ __all__ = [
     "BEST",
     "WSDANRecipe",
     "backbone_and_attention",
-    "Glance",
+    "ForwardPass",
     "WSDANExplanation",
     "Heat",
     "WSDAN",
@@ -113,7 +113,7 @@ def backbone_and_attention(recipe: WSDANRecipe) -> tuple[Backbone, nn.Module]:
 
 
 # %% ../../nbs/papers/ws_dan.ipynb #1740829c
-class Glance(NamedTuple):
+class ForwardPass(NamedTuple):
     logits: Tensor
     vectors: Tensor
     attention_maps: Tensor
@@ -168,18 +168,18 @@ class WSDAN(Method):
         nn.init.trunc_normal_(head.weight, std=deviation, a=-2 * deviation, b=2 * deviation)
         nn.init.zeros_(head.bias)
 
-    def glance(self, normalised: Tensor, twins: nn.ModuleList | None = None) -> Glance:
+    def glance(self, normalised: Tensor, twins: nn.ModuleList | None = None) -> ForwardPass:
         """One pass over some images, through the network or through its `twins`."""
         backbone, attention = twins or (self.backbone, self.attention)
         features = backbone(normalised)
         attention_maps = attention(features)[:, : self.recipe.num_maps].relu()
         vectors = bap(features, attention_maps)
-        return Glance(self.classify(vectors), vectors, attention_maps)
+        return ForwardPass(self.classify(vectors), vectors, attention_maps)
 
     def classify(self, vectors: Tensor) -> Tensor:
         return self.heads["image"](self.dropout(vectors * self.recipe.feature_scale))
 
-    def look_closer(self, normalised: Tensor, boxes: Tensor) -> Glance:
+    def look_closer(self, normalised: Tensor, boxes: Tensor) -> ForwardPass:
         """A glance at one `(B, 4)` box of each view."""
         crops = crop_boxes(normalised, boxes[:, None], self.recipe.crop_side)
         return self.glance(crops[:, 0], self.for_crops)

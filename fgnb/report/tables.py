@@ -173,6 +173,7 @@ def method_notes(run: Run, paper_recipe: Recipe) -> Section:
     settings = [
         (key, format_value(value), "same" if value == paper[key] else format_value(paper[key]))
         for key, value in record.recipe.items()
+        if key != "raw_maps" or value  # which only opens stored runs
     ]
     versions = ", ".join(f"{name} {version}" for name, version in record.versions.items())
     return Section(

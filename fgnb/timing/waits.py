@@ -150,7 +150,8 @@ def _folders(work: Workspace) -> Iterator[_Row]:
     yield _with_memory("`fgnb check`", _fgnb("check", work.data, "--out", page, check=False))
     model = work.model("baseline")
     recipe, device = model.predictor.method.recipe, model.predictor.acceleration.device
-    network = timm.create_model(recipe.backbone, num_classes=len(model.classes)).to(device).eval()
+    network = timm.create_model(recipe.backbone.partition(".")[0], num_classes=len(model.classes))
+    network.to(device).eval()
     _copy_photos(work.records, small := work.folder / "small", count := work.scaled(500))
     large = _large_photos(work.records, work.folder / "large", few := work.scaled(64))
     for what, folder in {f"{count} photos": small, f"{few} photos of 12 MP": large}.items():
