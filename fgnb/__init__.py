@@ -11,11 +11,12 @@ from .messages import UnreadablePhotos, UserError
 if TYPE_CHECKING:
     from .api import ablate, evaluate, replicate, train
     from .checking import check
+    from .comparing import compare
     from .model import load
 
-__all__ = ["train", "replicate", "ablate", "evaluate", "load", "check"]
+__all__ = ["train", "replicate", "ablate", "evaluate", "compare", "load", "check"]
 __all__ += ["UserError", "UnreadablePhotos"]
-_HOMES = {"check": ".checking", "load": ".model"}
+_HOMES = {"check": ".checking", "compare": ".comparing", "load": ".model"}
 _HOMES |= dict.fromkeys(["train", "replicate", "ablate", "evaluate"], ".api")
 
 # Libraries that we import ask every notebook for widgets. Our progress bars are plain text.

@@ -8,6 +8,7 @@ __all__ = [
     "replicate",
     "train",
     "evaluate",
+    "compare",
     "predict",
     "export",
     "check",
@@ -25,14 +26,17 @@ import io
 import json
 import os
 import sys
+import tomllib
 from collections.abc import Mapping
+from enum import StrEnum
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from . import __version__
 from .messages import UnreadablePhotos, UserError
 
 app = typer.Typer(
@@ -48,7 +52,8 @@ _DATA_HELP = (
     "A folder with a folder for each class, a sheet of labels (CSV, TSV, xlsx), a folder in a "
     f"benchmark's layout, or one of toy, toy-scenes, {_BENCHMARKS}."
 )
-_PAPER_HELP = "nts-net, p2p-net, ws-dan, rarl, repmet, repmet-detector, baseline, or FILE.py:CLASS."
+_OWN = "FILE.py:CLASS or MODULE:CLASS"
+_PAPER_HELP = f"nts-net, p2p-net, ws-dan, rarl, repmet, repmet-detector, baseline, {_OWN}."
 _Run = Annotated[Path, Argument(help="A run folder.")]
 _Recipe = Annotated[
     str | None, Option(help="paper, fast (default on a GPU), quick (on a CPU) or best.")
@@ -56,26 +61,42 @@ _Recipe = Annotated[
 _Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")
 ]
+_Config = Annotated[
+    Path | None,
+    Option(metavar="FILE.toml", help="Settings and `recipe`. Other options overrule it."),
+]
+_Seeds = Annotated[
+    int | None, Option(min=1, help="Train this many seeds, each in seed-K, and compare them.")
+]
 _Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")]
 _Precision = Annotated[str, Option(help="auto, bfloat16 or float32.")]
 _Views = Annotated[int | None, Option(help="For RARL, 1 or 10. By default as in its recipe.")]
-_Method = Annotated[
-    str | None, Option(help="For a run of your own method: FILE.py:CLASS or MODULE:CLASS.")
-]
+_Method = Annotated[str | None, Option(help=f"For a run of your own method: {_OWN}.")]
 _Overwrite = Annotated[
-    bool, Option("--overwrite", help="Replace files that are not as fgnb wrote them.")
+    bool, Option("--overwrite", help="Replace files that fgnb did not write, or that were edited.")
 ]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"fgnb {__version__}")
+        raise typer.Exit
 
 
 @app.callback()
-def _before_any_command(context: typer.Context) -> None:
+def _before_any_command(
+    context: typer.Context,
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
     launched = "TORCHELASTIC_RUN_ID" in os.environ and os.environ["WORLD_SIZE"] != "1"
     if launched and context.invoked_subcommand != "train":
         raise UserError("Only `fgnb train` runs under torchrun. Run this command by itself.")
 
 
 def _import_torch() -> None:
-    """Most of what torch makes lives for ever. Not looking for garbage in it saves a second."""
+    """Import torch with the garbage collector paused, which saves a second."""
     if "torch" not in sys.modules:
         gc.disable()
         import_module("fgnb.model")
@@ -93,6 +114,39 @@ def _parse(pairs: list[str] | None) -> dict[str, str]:
     return settings
 
 
+def _read_config(file: Path) -> dict[str, Any]:
+    from fgnb.files import read_text
+
+    try:
+        config = tomllib.loads(read_text(file.expanduser()))
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from None
+    except tomllib.TOMLDecodeError as error:
+        example = 'Write lines such as epochs = 10 and recipe = "quick".'
+        raise UserError(f"{file} is not valid TOML: {error}. {example}") from None
+    if tables := [key for key, value in config.items() if isinstance(value, dict)]:
+        raise UserError(f"{file} has a table, [{tables[0]}]. Settings are top-level keys.")
+    if not isinstance(config.get("recipe", ""), str):
+        raise UserError(f'In {file}, `recipe` must be a name, as in recipe = "quick".')
+    # As text, `true` cannot pass for the number 1.
+    return {key: str(value) if isinstance(value, bool) else value for key, value in config.items()}
+
+
+def _configured(
+    config: Path | None, recipe: str | None, pairs: list[str] | None
+) -> tuple[str | None, dict[str, Any]]:
+    """The recipe's name and the settings: the file's, overruled by the command line's."""
+    settings = _read_config(config) if config else {}
+    from_file = settings.pop("recipe", None)
+    return recipe or from_file, settings | _parse(pairs)
+
+
+def _print_comparison(runs: list, form: str = "text") -> None:
+    from fgnb import comparing
+
+    print(comparing.format_table(comparing.compare(runs), form))
+
+
 def _print_metrics(metrics: Mapping[str, float]) -> None:
     for name, value in metrics.items():
         print(f"{name:<31}{round(value, 1):>7}")
@@ -102,20 +156,28 @@ def _print_metrics(metrics: Mapping[str, float]) -> None:
 @app.command()
 def replicate(
     papers: Annotated[
-        list[str] | None, Argument(help="Such as nts-net, or FILE.py:CLASS. By default all.")
+        list[str] | None, Argument(help=f"Such as nts-net, {_OWN}. By default all.")
     ] = None,
     data: Annotated[str, Option(help=_DATA_HELP)] = "toy",
     out: Annotated[Path | None, Option(help="Where the run folders go.")] = None,
     recipe: _Recipe = None,
     settings: _Settings = None,
+    config: _Config = None,
+    seeds: _Seeds = None,
 ) -> None:
-    """Train papers beside their baselines and write reports."""
+    """Train papers and their baselines, and write reports."""
+    recipe, changes = _configured(config, recipe, settings)
     _import_torch()
     from fgnb.api import replicate_plans
+    from fgnb.comparing import plan_replication_seeds
     from fgnb.planning import plan_replication
 
-    for plans in plan_replication(papers or [], data, out, recipe, _parse(settings)):
-        replicate_plans(plans)
+    if seeds:
+        for by_seed in plan_replication_seeds(papers or [], data, out, recipe, changes, seeds):
+            _print_comparison([run for plans in by_seed for run in replicate_plans(plans)])
+    else:
+        for plans in plan_replication(papers or [], data, out, recipe, changes):
+            replicate_plans(plans)
 
 
 @app.command()
@@ -125,18 +187,27 @@ def train(
     out: Annotated[Path | None, Option(help="The run folder.")] = None,
     recipe: _Recipe = None,
     settings: _Settings = None,
+    config: _Config = None,
+    seeds: _Seeds = None,
 ) -> None:
     """Train one method, or resume it."""
+    recipe, changes = _configured(config, recipe, settings)
     _import_torch()
+    from fgnb.comparing import plan_seeds
     from fgnb.engine.fitting import fit
     from fgnb.messages import is_secondary_rank
     from fgnb.planning import plan_run
 
-    run = fit(plan_run(paper, data, out, recipe, _parse(settings)))
+    plan = plan_run(paper, data, out, recipe, changes)
+    runs = [fit(each) for each in (plan_seeds(plan, seeds) if seeds else [plan])]
     if is_secondary_rank():
         return
-    print(f"Scores on {run.record.data.name} ({run.record.data.scored_on}), saved in {run.folder}")
-    _print_metrics(run.metrics)
+    scored = runs[0].record.data
+    print(f"Scores on {scored.name} ({scored.scored_on}), saved in {plan.folder}")
+    if seeds:
+        _print_comparison(runs)
+    else:
+        _print_metrics(runs[0].metrics)
 
 
 @app.command()
@@ -147,9 +218,11 @@ def evaluate(
     device: _Device = "auto",
     precision: _Precision = "auto",
     views: _Views = None,
-    split: Annotated[str | None, Option(help="By default test, or failing that val.")] = None,
+    split: Annotated[
+        str | None, Option(help="By default test, or val if there is no test split.")
+    ] = None,
     others: Annotated[
-        list[Path] | None, Option("--with", help="A multi-label run to average with. Repeatable.")
+        list[Path] | None, Option("--with", help="A multi-label run to ensemble with. Repeatable.")
     ] = None,
     method: _Method = None,
 ) -> None:
@@ -164,18 +237,42 @@ def evaluate(
         _print_metrics(metrics)
 
 
+# %% ../nbs/cli.ipynb #7a6c903b
+class _Format(StrEnum):
+    text = "text"
+    markdown = "markdown"
+    latex = "latex"
+    csv = "csv"
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], Argument(help="Run folders, or folders that hold runs.")],
+    form: Annotated[_Format, Option("--format", help="The table's format.")] = _Format.text,
+) -> None:
+    """Average runs over seeds, and test each against the first."""
+    _import_torch()
+    _print_comparison(runs, form)
+
+
 # %% ../nbs/cli.ipynb #1e001775
 @app.command()
 def predict(
     run: _Run,
     photos: Annotated[list[Path], Argument(help="Photos, or folders of them.")],
     out: Annotated[Path | None, Option(help="A .csv file. By default standard output.")] = None,
-    draw: Annotated[Path | None, Option(help="A folder for pictures of where it looked.")] = None,
+    draw: Annotated[
+        Path | None, Option(help="A folder for visualisations of the predictions.")
+    ] = None,
     device: _Device = "auto",
     precision: _Precision = "auto",
     views: _Views = None,
-    threshold: Annotated[float | None, Option(help="For naming boxes, or several labels.")] = None,
-    top_k: Annotated[int | None, Option(min=1, help="Give so many answers, best first.")] = None,
+    threshold: Annotated[
+        float | None, Option(help="Confidence threshold, for detection or multi-label runs.")
+    ] = None,
+    top_k: Annotated[
+        int | None, Option(min=1, help="Give the top K predictions for each photo.")
+    ] = None,
     overwrite: _Overwrite = False,
     method: _Method = None,
 ) -> None:
@@ -231,7 +328,7 @@ def check(
     out: Annotated[Path | None, Option(help="A .html file for the contact sheet.")] = None,
     overwrite: _Overwrite = False,
 ) -> None:
-    """Say what some data holds, and what is wrong with it."""
+    """Summarise a data set, and report its problems."""
     from fgnb import checking
     from fgnb.files import check_output, with_required_suffix, write_output, write_report_file
     from fgnb.report.markup import document
@@ -259,10 +356,10 @@ def download(
     name: Annotated[str, Argument(help=f"One of {_BENCHMARKS}.")],
     into: Annotated[Path | None, Option(help="By default the data folder of settings.ini.")] = None,
     archives: Annotated[
-        list[Path] | None, Option("--archive", help="One that you have already. Repeatable.")
+        list[Path] | None, Option("--archive", help="A local archive. Repeatable.")
     ] = None,
 ) -> None:
-    """Fetch a benchmark, and check that it is whole."""
+    """Download a benchmark, and verify it."""
     from fgnb.data.benchmarks.download import download
 
     records = download(name, into, archives or [])
@@ -279,7 +376,7 @@ def enrol(
     out: Annotated[Path | None, Option(help="The new run folder.")] = None,
     only_new: Annotated[bool, Option("--only-new", help="Drop the old classes.")] = False,
     fine_tune: Annotated[
-        bool, Option("--fine-tune", help="Train the head on the support.")
+        bool, Option("--fine-tune", help="Fine-tune the head on the support set.")
     ] = False,
     device: _Device = "auto",
     method: _Method = None,
@@ -295,22 +392,22 @@ def enrol(
 
 @app.command()
 def ablate(
-    paper: Annotated[
-        str, Argument(help="nts-net, p2p-net, ws-dan, rarl, repmet or FILE.py:CLASS.")
-    ],
+    paper: Annotated[str, Argument(help=f"nts-net, p2p-net, ws-dan, rarl, repmet, {_OWN}.")],
     data: Annotated[str, Option(help=_DATA_HELP)] = "toy",
-    seeds: Annotated[int, Option(min=1, help="Runs of each variant.")] = 3,
+    seeds: Annotated[int, Option(min=1, help="The number of seeds for each variant.")] = 3,
     variant_seeds: Annotated[
-        int | None, Option(min=1, help="Another number, for all but the method and its baseline.")
+        int | None, Option(min=1, help="Seeds for all but the full model and the baseline.")
     ] = None,
     out: Annotated[Path | None, Option(help="Where the runs and the report go.")] = None,
     recipe: _Recipe = None,
     settings: _Settings = None,
+    config: _Config = None,
 ) -> None:
     """Train a paper's variants, on every GPU, and say which of its claims hold."""
     from fgnb.notebooks import run_ablation
 
-    run_ablation(paper, data, out, recipe, seeds, variant_seeds, _parse(settings))
+    recipe, changes = _configured(config, recipe, settings)
+    run_ablation(paper, data, out, recipe, seeds, variant_seeds, changes)
 
 
 @app.command()
@@ -320,12 +417,14 @@ def few_shot(
     out: Annotated[Path | None, Option(help="Where the run folders go.")] = None,
     recipe: _Recipe = None,
     settings: _Settings = None,
+    config: _Config = None,
 ) -> None:
-    """Train RepMet without some classes, and score episodes of those."""
+    """Train RepMet on base classes, and score novel-class episodes."""
     from fgnb.notebooks import execute
 
+    recipe, changes = _configured(config, recipe, settings)
     choices = {"paper": paper, "data": data, "recipe": recipe}
-    execute("few_shot", choices | {"out": out and str(out), "settings": _parse(settings)})
+    execute("few_shot", choices | {"out": out and str(out), "settings": changes})
 
 
 @app.command()
@@ -334,18 +433,22 @@ def bench(
     data: Annotated[str, Option(help=_DATA_HELP)] = "toy",
     recipe: Annotated[str | None, Option(help="By default paper on a GPU, quick on a CPU.")] = None,
     settings: _Settings = None,
-    photos: Annotated[int | None, Option(min=2, help="How many each timing covers.")] = None,
+    config: _Config = None,
+    photos: Annotated[
+        int | None, Option(min=2, help="The number of photos in each timing.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     waits: Annotated[
         list[str] | None,
         Option(help="Time these instead: starting, folders, reports, methods, growth or all."),
     ] = None,
-    scale: Annotated[float, Option(min=0, max=1, help="Shrinks the waits' large inputs.")] = 1,
+    scale: Annotated[float, Option(min=0, max=1, help="Scales down the inputs of --waits.")] = 1,
 ) -> None:
-    """Time training and prediction beside `plain` and the yardstick."""
+    """Measure the throughput of training and prediction."""
     from fgnb.bench import benchmark, summary
 
-    result = benchmark(papers or [], data, recipe, _parse(settings), photos, waits or [], scale)
+    recipe, changes = _configured(config, recipe, settings)
+    result = benchmark(papers or [], data, recipe, changes, photos, waits or [], scale)
     print(json.dumps(result, indent=1) if as_json else summary(result))
 
 

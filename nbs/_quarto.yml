@@ -102,6 +102,7 @@ website:
           - cli.ipynb
           - planning.ipynb
           - checking.ipynb
+          - comparing.ipynb
           - bench.ipynb
           - notebooks.ipynb
           - settings.ipynb

@@ -11,14 +11,18 @@ __all__ = [
     "fit_all",
     "run_study",
     "Claim",
+    "Scores",
     "score_all",
+    "t_critical",
     "summarise",
+    "Lead",
+    "lead_of",
     "judge",
     "judge_episodes",
 ]
 
 # %% ../../nbs/ablation/study.ipynb #c4f8fe2a
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
@@ -34,9 +38,8 @@ from ..engine.fitting import fit
 from ..engine.plan import Plan
 from ..engine.recipe import format_value
 from ..engine.runs import Run
-from ..engine.tasks import ensemble
+from ..engine.tasks import Task, ensemble
 from ..messages import UserError
-from ..metrics import multilabel
 from ..papers.baseline import Baseline, baseline_recipe
 from ..papers.catalogue import MethodLike
 from ..planning import plan_run
@@ -144,9 +147,10 @@ class Claim(NamedTuple):
     less: Sequence[str]  # those of these
 
 
-class _Scores(NamedTuple):
+class Scores(NamedTuple):
     seeds: np.ndarray  # each run's score, in per cent
-    draws: np.ndarray  # their mean in each bootstrap sample of the test photos
+    draws: np.ndarray  # their mean in each resample of the test photos
+    task: Task  # which made the resamples, and turns them into an interval
 
 
 def _scored(runs: Sequence[Run], column: str) -> tuple[float, np.ndarray]:
@@ -157,26 +161,28 @@ def _scored(runs: Sequence[Run], column: str) -> tuple[float, np.ndarray]:
     return task.score(table), task.resampled(table)
 
 
-def score_all(variants: Mapping[str, Variant], runs: Mapping[str, list[Run]]) -> dict[str, _Scores]:
+def score_all(variants: Mapping[str, Variant], runs: Mapping[str, list[Run]]) -> dict[str, Scores]:
     found = {}
     for name, variant in variants.items():
         groups = zip(*(runs[each] for each in (name, variant.averaged_with) if each), strict=False)
         values, draws = zip(*(_scored(group, variant.column) for group in groups), strict=True)
-        found[name] = _Scores(np.array(values), np.mean(draws, axis=0))
+        found[name] = Scores(np.array(values), np.mean(draws, axis=0), runs[name][0].task)
     return found
 
 
 # %% ../../nbs/ablation/study.ipynb #f3ef3be9
-def _t_critical(dof: int) -> float:
-    return float(scipy.special.stdtrit(dof, 0.975)) if dof else 0.0
+def t_critical(dof: float, alpha: float = 0.05) -> float:
+    """Student's two-sided critical value. With no degrees of freedom it is 0."""
+    return -float(scipy.special.stdtrit(dof, alpha / 2)) if dof else 0.0
 
 
-def summarise(scores: _Scores) -> dict[str, Any]:
+def summarise(scores: Scores) -> dict[str, Any]:
+    """The mean score and its 95% interval."""
     count, mean = len(scores.seeds), float(scores.seeds.mean())
     if count > 1:
-        margin = _t_critical(count - 1) * float(scores.seeds.std(ddof=1)) / count**0.5
+        margin = t_critical(count - 1) * float(scores.seeds.std(ddof=1)) / count**0.5
     else:
-        margin = multilabel.interval(0, scores.draws)[1]
+        margin = scores.task.margin(scores.draws)
     ends = {"low": max(mean - margin, 0.0), "high": min(mean + margin, 100.0)}
     return {"seeds": count, "score": mean, **ends, "over": "seeds" if count > 1 else "photos"}
 
@@ -187,16 +193,36 @@ def _verdict(claim: str, lead: float, margin: float) -> dict[str, Any]:
     return {"claim": claim, "lead": lead, **interval, "verdict": word}
 
 
-def judge(claim: Claim, scores: Mapping[str, _Scores]) -> dict[str, Any]:
+class Lead(NamedTuple):
+    """A difference of scores in points, and the two parts of its 95% interval's half-width."""
+
+    points: float
+    by_photos: float
+    by_seeds: float
+    dof: int  # the degrees of freedom of the variance over seeds
+
+    @property
+    def margin(self) -> float:
+        return float(np.hypot(self.by_photos, self.by_seeds))
+
+
+def lead_of(more: Sequence[Scores], less: Sequence[Scores], pool: Collection[Scores]) -> Lead:
+    """The sum of `more` minus that of `less`. The variance over seeds is pooled over `pool`."""
+    terms = [(1, each) for each in more] + [(-1, each) for each in less]
+    points = float(sum(sign * each.seeds.mean() for sign, each in terms))
+    by_photos = more[0].task.margin(np.sum([sign * each.draws for sign, each in terms], axis=0))
+    dof = sum(len(each.seeds) - 1 for each in pool)
+    variance = sum(len(each.seeds) * each.seeds.var() for each in pool) / max(dof, 1)
+    by_seeds = t_critical(dof) * (variance * sum(1 / len(each.seeds) for _, each in terms)) ** 0.5
+    return Lead(points, by_photos, by_seeds, dof)
+
+
+def judge(claim: Claim, scores: Mapping[str, Scores]) -> dict[str, Any]:
     """The claim's lead in points, its 95% interval, and the verdict."""
-    terms = [(1, scores[name]) for name in claim.more] + [(-1, scores[name]) for name in claim.less]
-    lead = float(sum(sign * each.seeds.mean() for sign, each in terms))
-    by_photos = multilabel.interval(0, np.sum([sign * each.draws for sign, each in terms], 0))[1]
-    distinct = {tuple(each.seeds): each.seeds for each in scores.values()}.values()
-    dof = sum(len(seeds) - 1 for seeds in distinct)
-    variance = sum(len(seeds) * seeds.var() for seeds in distinct) / max(dof, 1)
-    by_seed = _t_critical(dof) * (variance * sum(1 / len(each.seeds) for _, each in terms)) ** 0.5
-    return _verdict(claim.text, lead, float(np.hypot(by_photos, by_seed)))
+    distinct = {tuple(each.seeds): each for each in scores.values()}.values()
+    more, less = ([scores[name] for name in names] for names in (claim.more, claim.less))
+    lead = lead_of(more, less, distinct)
+    return _verdict(claim.text, lead.points, lead.margin)
 
 
 # %% ../../nbs/ablation/study.ipynb #97ed431a
