@@ -86,14 +86,14 @@ def _settings(run: Run) -> dict[str, Any]:
     defaults = method.default_settings() if method else Recipe()
     settings = defaults.model_dump(mode="json") | record.recipe
     del settings["seed"]
-    code = {f"{record.method_class} code": record.code_digest} if record.method_class else {}
-    return settings | code | {"transform": record.transform_digest}
+    return settings | {"code": record.code_digest, "transform": record.transform_digest}
 
 
 def _experiment(run: Run) -> tuple:
     """What is equal for runs that differ only in their seed."""
     record = run.record
-    return record.paper, record.weights, record.data.fingerprint, _metric_name(run), _settings(run)
+    method = record.paper, record.method_class, record.weights
+    return method, record.data.fingerprint, _metric_name(run), _settings(run)
 
 
 def _rows(runs: Iterable[Run]) -> list[list[Run]]:
@@ -129,10 +129,18 @@ def _differences(rows: Sequence[Mapping[str, Any]]) -> list[list[str]]:
 
 def _labels(runs: Sequence[Run]) -> list[dict[str, str]]:
     """The columns that say what each row is. Where all else is alike, its folder tells it apart."""
-    labels = []
-    for run, settings in zip(runs, _differences([*map(_settings, runs)]), strict=True):
-        record, data = run.record, run.record.data
-        name = ", ".join([record.method_class or record.paper, *settings])
+    methods, labels = [run.record.method_class or run.record.paper for run in runs], []
+    common = {*Recipe.model_fields, "transform"}
+    settings = [
+        {
+            key if key in common else f"{method}/{key}": value
+            for key, value in _settings(run).items()
+        }
+        for run, method in zip(runs, methods, strict=True)
+    ]
+    for run, method, own in zip(runs, methods, _differences(settings), strict=True):
+        name = ", ".join([method, *(each.removeprefix(f"{method}/") for each in own)])
+        data = run.record.data
         labels.append(
             {"model": name, "data": data.name, "split": data.scored_on, "metric": _metric_name(run)}
         )

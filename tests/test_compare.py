@@ -161,9 +161,9 @@ def test_only_seeds_of_one_experiment_share_a_row(capsys):
         own = {"paper": "peak", "method_class": "Peak", "code_digest": code}
         saved(f"own/{seed}", answers(range(60)), seed, **own, transform_digest=transform)
     assert list(fgnb.compare("own")["model"]) == [
-        "Peak, Peak code=c1, transform=None",
-        "Peak, Peak code=c2, transform=None",
-        "Peak, Peak code=c1, transform=t1",
+        "Peak, code=c1, transform=None",
+        "Peak, code=c2, transform=None",
+        "Peak, code=c1, transform=t1",
     ]
 
 
