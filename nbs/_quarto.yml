@@ -104,6 +104,7 @@ website:
           - cli.ipynb
           - planning.ipynb
           - checking.ipynb
+          - comparing.ipynb
           - bench.ipynb
           - notebooks.ipynb
           - settings.ipynb
