@@ -169,8 +169,7 @@ def replicate(
     recipe, changes = _configured(config, recipe, settings)
     _import_torch()
     from fgnb.api import replicate_plans
-    from fgnb.comparing import plan_replication_seeds
-    from fgnb.planning import plan_replication
+    from fgnb.planning import plan_replication, plan_replication_seeds
 
     if seeds:
         for by_seed in plan_replication_seeds(papers or [], data, out, recipe, changes, seeds):
@@ -193,10 +192,9 @@ def train(
     """Train one method, or resume it."""
     recipe, changes = _configured(config, recipe, settings)
     _import_torch()
-    from fgnb.comparing import plan_seeds
     from fgnb.engine.fitting import fit
     from fgnb.messages import is_secondary_rank
-    from fgnb.planning import plan_run
+    from fgnb.planning import plan_run, plan_seeds
 
     plan = plan_run(paper, data, out, recipe, changes)
     runs = [fit(each) for each in (plan_seeds(plan, seeds) if seeds else [plan])]
