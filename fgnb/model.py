@@ -19,7 +19,7 @@ from torch import Tensor
 from .data.finding import DRAWING_SUFFIX, PhotoInput, named_photos
 from .data.photos import Source, read_photo
 from .engine.acceleration import Acceleration
-from .engine.code_digest import code_digest
+from .engine.code_digest import method_digest
 from .engine.export import to_onnx
 from .engine.method import Method
 from .engine.prediction import Predictor
@@ -236,6 +236,6 @@ def load(
     if not (run.metrics or run.record.enrolments):
         raise UserError(f"The run in {run.folder} is unfinished. Repeat its command to resume it.")
     kind = method_of(run, method)
-    if run.record.code_digest and run.record.code_digest != code_digest(kind):
+    if run.record.code_digest and run.record.code_digest != method_digest(kind):
         say(f"{kind.__name__} has changed since this run was trained, or Python's version has.")
     return _open(run, kind, Acceleration.choose(runtime), views, threshold)

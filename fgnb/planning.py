@@ -27,7 +27,7 @@ from .data.records import Records
 from .data.sources import DataLike, open_data
 from .data.splits import prepare_splits
 from .engine.acceleration import choose_device
-from .engine.code_digest import code_digest
+from .engine.code_digest import code_digest, method_digest
 from .engine.method import Method
 from .engine.plan import Plan
 from .engine.recipe import Recipe, runtime_from
@@ -111,8 +111,9 @@ def plan_run(
     if not recipe.pretrained:  # random weights are not worth keeping
         frozen = [key for key in keys if key.startswith("frozen_") and key not in settings]
         recipe = recipe.changed(dict.fromkeys(frozen, 0))
-    code = {"method": None if method.is_built_in() else method, "transform": transform}
-    own = {key: code_digest(value) for key, value in code.items() if value is not None}
+    own = {} if transform is None else {"transform": code_digest(transform)}
+    if code := method_digest(method):
+        own["method"] = code
     digested = with_hash_suffix(f"{records.name}-{name}", {**recipe.differences(standard), **own})
     folder = Path(out or paths().results / "runs" / digested / method.name).expanduser()
     begun = Run.open(folder) if (folder / "run.json").exists() else None
@@ -145,7 +146,10 @@ def _plan_groups(
         if not (plan.method is Baseline or plan.task.boxed):  # a detector's is among its controls
             folder = plan.folder.with_name(f"{paper}-baseline")
             plain = baseline_recipe(plan.recipe)
-            group.append(replace(plan, method=Baseline, recipe=plain, folder=folder))
+            variant = "built in" * (method.title == Baseline.title)  # a report knows runs by title
+            group.append(
+                replace(plan, method=Baseline, recipe=plain, folder=folder, variant=variant)
+            )
         for name, changes in plan.method.controls.items():
             if (recipe := plan.recipe.changed(changes).resolved()) != plan.recipe:
                 folder = plan.folder.with_name(f"{paper}-{name.replace(' ', '-')}")

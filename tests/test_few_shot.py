@@ -96,7 +96,7 @@ def test_fine_tuning_sees_only_the_support_objects_and_background():
         torch.tensor([[[10.0], [11]], [[12], [13]]]),
     )
     matches = torch.tensor([[0, 1, -1, 1], [-1, 0, 0, 0]])
-    found = support_set(Regions(features, examples, None, matches, None, []), [[(0, 1)]])
+    found = support_set(Regions(features, examples, None, matches, None, None), [[(0, 1)]])
     assert [each.flatten().tolist() for each in found] == [[2, 11, 1, 3], [-1, 0, 0, 0]]
 
 

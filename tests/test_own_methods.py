@@ -125,6 +125,9 @@ def test_a_finished_run_is_not_the_result_of_changed_code(birds, capsys):
     assert fgnb.load("run", method="peak.py:Peak") and "has changed" in capsys.readouterr().err
     by_default = [fgnb.train(x, birds, **SMALL) for x in ("peak.py:Peak", defined(SOURCE, "Peak"))]
     assert by_default[0].history["loss"][0] < 0 < by_default[1].history["loss"][0]
+    with_property = SOURCE.replace("0.5\n", "0.5\n    output = property(lambda _: 'softmax')\n", 1)
+    with pytest.raises(UserError, match="Peak has changed since"):
+        fgnb.train(defined(with_property, "Peak"), birds, "run", **SMALL)
     wider = defined(SOURCE.replace("channels, num_classes", "channels, 9"), "Peak")
     with pytest.raises(UserError, match="do not fit Peak: heads.image.bias"):
         fgnb.load("run", method=wider)
@@ -185,6 +188,16 @@ def test_a_bare_method_learns_either_task(birds, voc):
         run = fgnb.train(MeanColour, data, epochs=1, image_size=32)
         assert (run.folder.name, run.measure) == ("mean-colour", measure)
         assert fgnb.evaluate(run, data, method=MeanColour) == run.metrics
+
+
+def test_a_mistake_in_a_method_shows_before_anything_is_written(birds):
+    bare = SOURCE.replace('Prediction(self.heads["image"](pooled))', 'self.heads["image"](pooled)')
+    with pytest.raises(UserError, match="such as Prediction.logits., and not a Tensor"):
+        fgnb.train(defined(bare, "Peak"), birds, "run", **SMALL)
+    narrower = SOURCE.replace("self.backbone.channels, num_classes", "5, num_classes")
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        fgnb.train(defined(narrower, "Peak"), birds, "run", **SMALL)
+    assert not Path("run").exists()
 
 
 @pytest.mark.parametrize(

@@ -228,7 +228,8 @@ def judge(claim: Claim, scores: Mapping[str, Scores]) -> dict[str, Any]:
 # %% ../../nbs/ablation/study.ipynb #97ed431a
 def judge_episodes(result: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Whether RepMet beats each of its baselines on unseen classes, at each number of shots."""
-    own, key = result["rows"][0]["model"], "top1" if "top1" in result["rows"][0] else "pooled_ap"
+    own = result["rows"][0]["model"]
+    key = "pooled_ap" if result["run"]["data"]["boxed"] else "top1"
     baselines: dict[tuple[str, int], Any] = {}  # a model's fine-tuned rows follow its plain ones
     for row in result["rows"]:
         if row["classes"] == "unseen" and row["model"] != own and not row["paper_rule"]:

@@ -32,7 +32,7 @@ import seaborn as sns
 
 from ..ablation.report import claim_table, variant_table
 from ..ablation.study import FULL, judge_episodes
-from ..engine.method import Detector, Method, Published
+from ..engine.method import Method, Published
 from ..engine.runs import Run
 from ..few_shot.benchmark import metric_table, read_result
 from ..ideas.backbones import pretraining
@@ -71,7 +71,7 @@ class Target(NamedTuple):
         return same and whole in (True, self.figure.benchmark)
 
     def _scores(self, record: dict[str, Any]) -> list[dict[str, float]]:
-        if issubclass(self.method, Detector):
+        if "shots" in self.figure.changes:  # a figure of the few-shot benchmark
             shots, rows = self.figure.changes["shots"], record.get("rows", [])
             standard = record.get("protocol", {}).get("ways") == 5
             return [row for row in rows if standard and row["shots"] == shots][:1]  # ours is first

@@ -20,7 +20,7 @@ from ..data.copies import fingerprint
 from ..data.loading import PhotoStore
 from ..data.records import Records
 from .acceleration import Acceleration, describe_device, explain_out_of_memory
-from .code_digest import code_digest
+from .code_digest import code_digest, method_digest
 from .method import Batch, Method
 from .prediction import Predictor
 from .recipe import Recipe, Runtime, format_value
@@ -98,7 +98,7 @@ class Plan:
         return RunRecord(
             paper=self.method.name,
             method_class=self.method.__name__ if own else None,
-            code_digest=code_digest(self.method) if own else None,
+            code_digest=method_digest(self.method),
             transform_digest=None if self.transform is None else code_digest(self.transform),
             recipe_name=self.recipe_name,
             recipe=recipe.model_dump(),
@@ -151,9 +151,12 @@ def build(plan: Plan) -> Method:
     )
     try:
         with torch.no_grad(), seeded(plan.acceleration.device, recipe.seed):
-            method.eval().explain(torch.zeros(1, 3, *[recipe.test_view.side] * 2))
+            images = torch.zeros(1, 3, *[recipe.test_view.side] * 2)
+            plan.task.predict(method.eval(), images, explain=True)
             method.losses(blank)  # training may take crops that prediction does not
     except (RuntimeError, AssertionError) as error:
+        if not plan.method.is_built_in():
+            raise  # the user needs the traceback of their own code
         raise UserError(
             f"{plan.method.title} cannot use '{recipe.backbone}' at image_size="
             f"{recipe.image_size}: {str(error).splitlines()[0]}"

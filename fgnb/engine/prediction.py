@@ -155,7 +155,10 @@ class Predictor:
             for windows, staged in with_malloc_trim(batches):
                 with torch.no_grad(), self.acceleration.autocast(), explain_out_of_memory(_ADVICE):
                     outputs = model(self._images(staged), windows)
-                outputs = {name: tensor.cpu() for name, tensor in outputs.items()}
+                outputs = {  # NumPy has no bfloat16
+                    name: (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu()
+                    for name, tensor in outputs.items()
+                }
                 for i, window in enumerate(windows):
                     yield window, {name: tensor[i] for name, tensor in outputs.items()}
                 bar.update(windows[-1].number + 1 - bar.n)

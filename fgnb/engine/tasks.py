@@ -121,6 +121,11 @@ class Task(ABC):
 
     def predict(self, method: Any, images: Tensor, explain: bool) -> Outputs:
         outputs = method.explain(images) if explain else method(images)
+        if "logits" not in getattr(outputs, "_fields", ()):
+            raise UserError(
+                f"{method.title} must give a named tuple with `logits`, such as "
+                f"Prediction(logits), and not a {type(outputs).__name__}."
+            )
         return {name: value for name, value in outputs._asdict().items() if value is not None}
 
     def probabilities(self, logits: Tensor) -> Tensor:

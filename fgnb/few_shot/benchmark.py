@@ -231,7 +231,7 @@ def report_blocks(result: Mapping[str, Any]) -> Iterator[str | pd.DataFrame]:
     for key in (key for key in _METRICS if key in result["rows"][0]):
         yield f"{HEADINGS[key]}, with its 95% interval over episodes:"
         yield metric_table(result, key)
-    if "map" in result["rows"][0]:
+    if result["run"]["data"]["boxed"]:
         yield (
             "Pooled AP is the paper's figure: one ranking for all classes, in which a repeated "
             "detection is ignored. mAP ranks each class apart, and a repeat is a false positive."

@@ -62,7 +62,7 @@ def episode_logits(method: FewShotMethod, episode: Episode, device: torch.device
 
 
 def _tally(logits: Tensor, regions: Regions, episode: Episode, number: int) -> detection.Tally:
-    own = torch.tensor([regions.classes.index(name) for name in episode.classes])
+    own = torch.tensor([regions.task.classes.index(name) for name in episode.classes])
     objects = regions.objects[episode.queries]
     objects[..., 4].masked_fill_(~torch.isin(objects[..., 4], own), -1)
     found = detections(logits, regions.boxes[episode.queries].to(logits.device), soft=False)
@@ -79,16 +79,16 @@ def evaluate_episodes(
     with progress(description, len(episodes), "episode") as bar:
         for number, episode in enumerate(episodes):
             logits = episode_logits(method, episode, device)
-            if logits.shape[2] > len(episode.classes):  # there is a background
+            if regions.task.boxed:
                 tallies.append(_tally(logits, regions, episode, number))
             else:
                 predicted = np.take(episode.classes, logits[:, 0].argmax(dim=1).tolist())
-                truth = np.take(regions.classes, regions.objects[episode.queries, 0, 4].long())
+                truth = np.take(regions.task.classes, regions.objects[episode.queries, 0, 4].long())
                 accuracies.append(100 * np.mean(predicted == truth))
             bar.update()
     if accuracies:
         return {"top1": mean_estimates(np.array(accuracies))}
-    return detection.estimates(detection.joined(tallies), regions.classes, len(episodes))
+    return detection.estimates(detection.joined(tallies), regions.task.classes, len(episodes))
 
 
 # %% ../../nbs/few_shot/methods.ipynb #8ab1f5b3

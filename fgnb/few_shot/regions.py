@@ -20,7 +20,7 @@ from ..data.episodes import ObjectIndex
 from ..data.photos import raise_failures
 from ..data.records import Records
 from ..engine.prediction import Predictor, Window
-from ..engine.tasks import Outputs
+from ..engine.tasks import Outputs, Task
 from ..ideas.rcnn import match
 
 
@@ -37,7 +37,7 @@ class Regions(NamedTuple):
     boxes: Tensor  # (P, R, 4), after box regression
     matches: Tensor  # (P, R): the object that a region shows, or -1
     objects: Tensor  # (P, M, 6), as `Detection` encodes them
-    classes: list[str]
+    task: Task  # with the classes that `objects` count in
 
     def of(self, places: Sequence[ObjectIndex]) -> Tensor:
         """The `(n, D)` features of some objects."""
@@ -103,4 +103,4 @@ def describe(predictor: Predictor, records: Records, description: str = "Describ
                 shape, is_large = (len(records), *values.shape), name in ("features", "examples")
                 cache[name] = _mapped(*shape) if is_large else values.new_zeros(shape)
             cache[name][window.number] = values
-    return Regions(**cache, objects=objects, classes=records.classes)
+    return Regions(**cache, objects=objects, task=task)
