@@ -103,7 +103,7 @@ def test_fine_tuning_sees_only_the_support_objects_and_background():
 def photos(*contents):
     objects = [[Object(name, [0, 0, 9, 9], name.isupper()) for name in each] for each in contents]
     table = pd.DataFrame({"objects": objects, "size": [(9, 9)] * len(objects)})
-    return Records("mine", ROOT, table.assign(digest=range(len(objects))))
+    return Records("mine", ROOT, table.assign(labels=[*map(list, contents)], digest=table.index))
 
 
 def test_too_few_classes_or_photos_are_told_in_numbers(capsys):
@@ -157,7 +157,8 @@ def test_claims_follow_the_saved_field_and_not_the_models_name(tmp_path):
     row = {"classes": "unseen", "shots": 1, "top1": 50, "top1_lead": 2, "top1_lead_reach": 1}
     marks = {"RepMet": False, "A, the paper's rule": False, "B": True}
     rows = [row | {"model": name, "paper_rule": mark} for name, mark in marks.items()]
-    (file := tmp_path / "result.json").write_text(json.dumps({"rows": rows}))
+    result = {"rows": rows, "run": {"data": {"boxed": False}}}
+    (file := tmp_path / "result.json").write_text(json.dumps(result))
     (claim,) = judge_episodes(read_result(file))
     assert claim["claim"] == "1-shot, it beats: A, the paper's rule"
 

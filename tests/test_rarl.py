@@ -51,7 +51,9 @@ def test_the_papers_shapes_and_areas():
 def test_the_embedding_starts_as_vggs_own_layer(monkeypatch):
     create, vgg = timm.create_model, timm.create_model("vgg16")
     monkeypatch.setattr(
-        timm, "create_model", lambda name, _, **options: create(name, **options) if options else vgg
+        timm,
+        "create_model",
+        lambda name, pretrained, **options: create(name, **options) if options else vgg,
     )
     _, reader = backbone_and_reader(PAPER.changed({"lstm": False}))
     pooled = torch.rand(1, 512, 7, 7)

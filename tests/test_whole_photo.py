@@ -32,7 +32,7 @@ def rectangles(name, shapes, labels=("ruby", "moss")):
     for number, width in enumerate(w for w, count in shapes.items() for _ in range(count)):
         boxes = []
         for place in range(width // 160):
-            x, y, w, h = rng.integers([6, 8, 26, 40], [17, 31, 37, 61]).tolist()
+            x, y, w, h = rng.integers([9, 8, 39, 60], [26, 29, 56, 91]).tolist()
             x += 160 * place
             boxes.append((labels[(number + place) % len(labels)], x, y, x + w, y + h))
         rows += paint(f"{name}{number}.png", (width, 120), boxes, rng)
@@ -112,11 +112,12 @@ def test_a_detector_is_given_a_photo_in_its_own_shape(seed):
 
 
 def test_the_default_detector_learns_two_easy_classes_in_any_shape_and_enrols_a_third():
-    settings = {"backbone": "resnet18.tv_in1k", "image_size": 192, "epochs": 10, "batch_size": 4}
+    # Box regression needs these 240 steps. After half as many, many boxes have an IoU near 0.5.
+    settings = {"backbone": "resnet18.tv_in1k", "image_size": 128, "epochs": 20, "batch_size": 4}
     data = rectangles("own", {160: 48, 960: 12})
     run = fgnb.train("repmet-detector", data, "run", "quick", **settings)
     scores = [
-        fgnb.evaluate(run, rectangles(f"{w}-", {w: n}))["map"] for w, n in [(160, 30), (960, 6)]
+        fgnb.evaluate(run, rectangles(f"{w}-", {w: n}))["map"] for w, n in [(160, 30), (960, 12)]
     ]
     assert min(scores) > 85, scores
     grown = fgnb.load(run).enrol(rectangles("support", {160: 5}, ["azure"]), "grown").run
