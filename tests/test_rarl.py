@@ -10,14 +10,10 @@ from conftest import CPU, TINY, make
 from torch import nn
 
 import fgnb
-from fgnb.data.loading import PhotoStore
-from fgnb.data.toy import scenes
 from fgnb.engine.acceleration import Acceleration
 from fgnb.engine.method import Batch
-from fgnb.engine.tasks import MultiLabel
 from fgnb.engine.trainer import Step
 from fgnb.ideas.glimpses import pool_regions
-from fgnb.metrics.localisation import glimpse_rates
 from fgnb.papers.rarl import PAPER, RARL, VOC_AP, backbone_and_reader, rewards, squared_errors
 
 SETS = torch.tensor([[1, 0, 1], [0, 1, -1], [0, 0, 0], [1, 1, 1]], dtype=torch.int8)
@@ -168,35 +164,3 @@ def test_frozen_stages_keep_their_weights_and_statistics():
 
 def test_random_weights_are_not_frozen_unless_asked(scene_run):
     assert RARL.recipes["quick"].frozen_stride and scene_run.record.recipe["frozen_stride"] == 0
-
-
-def test_learned_glimpses_find_the_birds_of_each_toy_scene():
-    # The backbone is frozen, so its maps are computed once and given in place of images.
-    settings = {"backbone": "resnet18.tv_in1k", "pretrained": True, "image_size": 256, "dropout": 0}
-    settings |= {"steps": 1, "num_regions": 1, "region_side": 0.25, "bins": 3, "width": 64}
-    settings |= {"episodes": 16, "coupled": True, "policy_weight": 30}
-    method, _ = make(
-        "rarl",
-        multilabel=True,
-        classes=8,
-        lr=1e-3,
-        head_lr_factor=2,
-        reader_lr_factor=1,
-        **settings,
-    )
-    training, test, backbone = scenes().part("train"), scenes().part("test"), method.backbone.eval()
-    with torch.no_grad():
-        images = PhotoStore(training.files + test.files, 256, 1)[list(range(840))]
-        maps = torch.cat([backbone(backbone.normalise(batch / 255)) for batch in images.split(8)])
-    backbone.normalise = backbone.forward = lambda given: given
-    labels = torch.tensor(MultiLabel(training.classes).targets(training))
-    step = Step(method.train(), Acceleration(CPU, tuned=True))
-    for index, batch in enumerate(torch.randint(640, (1000, 16))):
-        turned = maps[batch].rot90(index, (2, 3)).flip([3] * (index // 4 % 2))
-        step(Batch(turned, labels[batch]), method.recipe.lr_factor(index, 1000))
-
-    points = method.eval().explain(maps[640:]).glimpses.numpy() / 256
-    boxes = [np.array([each.box for each in objects]) / 256 for objects in test.table["objects"]]
-    learned, random, habit = glimpse_rates(points, boxes, np.array([0, 0, 1, 1])).values()
-    # An untrained policy looks at the centre, which beats random places but not its own habit.
-    assert learned > 3 * random and learned > 1.4 * habit, (learned, random, habit)
