@@ -3,15 +3,21 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-full lab docs pages export check
+.PHONY: demo test test-notebooks test-files test-full lab docs pages export check
 
 demo: .venv/.dev
 	"$(BIN)/fgnb" replicate nts-net
 
-# Two files at a time, on one thread each: torch's threads slow to a crawl when they compete.
-# xdist's own order would leave the files with few but slow tests to the end.
+# The two halves run at once, so that no core waits for the last slow notebook.
 test: .venv/.dev
-	OMP_NUM_THREADS=1 "$(BIN)/nbdev-test" --n-workers 2
+	"$(MAKE)" --jobs 2 test-notebooks test-files
+
+# One thread for each process: torch's threads slow to a crawl when they compete.
+test-notebooks: .venv/.dev
+	OMP_NUM_THREADS=1 "$(BIN)/nbdev-test" --n-workers 2 --cell-timeout 1800
+
+# xdist's own order would leave the files with few but slow tests to the end.
+test-files: .venv/.dev
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-full: .venv/.dev
