@@ -21,6 +21,7 @@ __all__ = [
 ]
 
 # %% ../nbs/cli.ipynb #301af741
+import atexit
 import gc
 import io
 import json
@@ -102,6 +103,7 @@ def _import_torch() -> None:
         import_module("fgnb.model")
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
 
 
 def _parse(pairs: list[str] | None) -> dict[str, str]:

@@ -1,3 +1,4 @@
+import atexit
 import gc
 import hashlib
 import json
@@ -21,6 +22,7 @@ from fgnb.engine.method import Batch, Detector
 from fgnb.papers.catalogue import METHODS
 
 gc.freeze()  # or every collection looks through all of torch
+atexit.register(gc.unfreeze)
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")

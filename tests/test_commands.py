@@ -15,6 +15,7 @@ NOTEBOOK = ROOT / "nbs" / "experiments" / "replicate.ipynb"
 def assert_one_message(result, cause):
     assert result.returncode != 0 and "Traceback" not in result.stderr, result.stderr
     assert result.stderr.count("Error: ") == 1 and cause in result.stderr, result.stderr
+    assert len(result.stderr.partition("Error: ")[2].splitlines()) <= 3, result.stderr
 
 
 def test_help_imports_nothing_heavy():

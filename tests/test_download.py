@@ -78,7 +78,7 @@ def test_a_failed_download_leaves_nothing_that_looks_whole(serve, tmp_path, faul
     sound, home = serve({"set/a": "a"}, "first.zip"), tmp_path / "data"
     member = "../../escaped" if fault == "member" else "set/b"
     faulty = serve({member: random.Random(0).randbytes(50_000)}, fault=fault)
-    cause = {"page": "web page", "member": "would land outside"}.get(fault, "Cannot fetch")
+    cause = {"page": "web page", "member": "outside the destination"}.get(fault, "Cannot fetch")
     with pytest.raises(UserError, match=cause):
         fetch([sound, faulty if has_sum else faulty._replace(md5=None)], home, "set")
     if fault == "member" and has_sum:
@@ -105,13 +105,12 @@ def test_a_finished_download_outlives_a_failure_to_unpack(
     assert visible(fetch([archive], tmp_path, "set")) == ["a"]
 
 
-def test_unpacking_needs_no_tar_filter_and_makes_no_link(tmp_path, monkeypatch):
+def test_unpacking_makes_no_link(tmp_path):
     Path("note").write_text("hello")
     Path("link").symlink_to(tmp_path / "note")
     with tarfile.open("set.tgz", "w:gz") as archive:
         for name in ("note", "link"):
             archive.add(name, f"set/{name}")
-    monkeypatch.delattr(tarfile.TarFile, "extractall")  # before Python 3.11.4 it takes no `filter`
     assert visible(fetch([Archive("set.tgz", None)], tmp_path, "set")) == ["note"]
 
 

@@ -5,8 +5,6 @@
 # %% auto #0
 __all__ = [
     "Source",
-    "Item",
-    "Result",
     "Photo",
     "Trimmed",
     "Named",
@@ -33,7 +31,7 @@ from contextlib import suppress
 from functools import lru_cache
 from io import BytesIO
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
@@ -173,12 +171,10 @@ def read_photo(source: Source, at_least: int | None = None) -> Photo:
 
 
 # %% ../../nbs/data/photos.ipynb #78e157e8
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 _THREADS = min(os.cpu_count() or 1, 16)
 
 
-def prefetch(
+def prefetch[Item, Result](
     work: Callable[[Item], Result], items: Iterable[Item], threads: int = _THREADS
 ) -> Iterator[Result]:
     """Like `map`, in a thread pool that runs at most `threads` items ahead."""
@@ -228,7 +224,7 @@ def thumbnail(image: Image.Image, side: int = 128) -> str:
 
 
 # %% ../../nbs/data/photos.ipynb #cbc8ab09
-def map_catching_errors(
+def map_catching_errors[Item, Result](
     work: Callable[[Item], Result], photos: Sequence[Item]
 ) -> list[Result | UserError]:
     """The result of `work` for each photo, or the `UserError` that it raised."""
@@ -247,7 +243,7 @@ def map_catching_errors(
     return outcomes
 
 
-def raise_failures(outcomes: list[Result | UserError]) -> list[Result]:
+def raise_failures[Result](outcomes: list[Result | UserError]) -> list[Result]:
     """The outcomes, or one error that names all failures among them."""
     if failures := [str(each) for each in outcomes if isinstance(each, UserError)]:
         raise UserError("\n".join(failures))

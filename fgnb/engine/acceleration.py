@@ -30,7 +30,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..data.photos import Item
 from .distributed import World
 from .recipe import Runtime
 from ..messages import UserError, say
@@ -44,7 +43,7 @@ _KEEP_MEMORY, _RELEASE_MEMORY = {-1: -1, -4: 0}, {-1: 2**26, -3: 2**25, -4: 2**1
 _GLIBC = platform.libc_ver()[0] == "glibc"
 
 
-def with_malloc_trim(batches: Iterable[Item]) -> Iterator[Item]:
+def with_malloc_trim[Item](batches: Iterable[Item]) -> Iterator[Item]:
     """Yield the batches, and return free memory to the system after every 32.
 
     Small results that are kept fragment the heap, so memory use would grow with every photo.
@@ -76,7 +75,7 @@ def _missing_kernels(device: torch.device) -> str:
     )
     if major < 5:
         return f"{problem} No current build supports it."
-    build = "cu126" if major < 10 else "cu130"
+    build = "cu126" if major < 10 else "cu130"  # torch 2.14 is the last to have both
     return (
         f"{problem} Install the {build} build: pip install --force-reinstall 'torch<2.15' "
         f"torchvision --index-url https://download.pytorch.org/whl/{build}"

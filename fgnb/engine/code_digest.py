@@ -25,7 +25,7 @@ from ..files import digest
 
 _LIBRARIES = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
 _NOT_CODE = re.compile(
-    "_abc_|model_config$|recipes$|published$|title$|citation$|controls$|ablations$"
+    "__annotate|_abc_|model_config$|recipes$|published$|title$|citation$|controls$|ablations$"
 )
 
 
@@ -68,8 +68,8 @@ class _Describer:
             members = {
                 name: member
                 for name, member in vars(value).items()
-                if isinstance(member, FunctionType)
-                or not (name[:2] == "__" or _NOT_CODE.match(name))
+                if (isinstance(member, FunctionType) or name[:2] != "__")
+                and not _NOT_CODE.match(name)
             }
             return [value.__bases__, members]
         match value:

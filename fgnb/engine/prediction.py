@@ -12,7 +12,7 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from itertools import chain, groupby, islice
+from itertools import batched, chain, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -117,11 +117,11 @@ class Predictor:
             yield Window(number, photo, size, box), np.asarray(pixels)
 
     def _load(
-        self, aspect_ratio: float, photos: list[tuple[int, Source]]
+        self, aspect_ratio: float, photos: Sequence[tuple[int, Source]]
     ) -> list[tuple[tuple[Window, ...], Tensor]]:
         """Some photos' windows, in batches of bytes that are ready for the device."""
         read, batches = chain.from_iterable(self._read(*each, aspect_ratio) for each in photos), []
-        while chunk := list(islice(read, self.batch_size)):
+        for chunk in batched(read, self.batch_size):
             windows, pixels = zip(*chunk, strict=True)
             padded = np.stack(
                 [*pixels, *[np.zeros_like(pixels[0])] * (self.batch_size - len(chunk))]
@@ -148,8 +148,7 @@ class Predictor:
         aspect_ratio: float = math.inf,
     ) -> Iterator[tuple[Window, Outputs]]:
         """Each window in turn, with its part of what `model` gives for its batch."""
-        numbered = enumerate(photos)
-        chunks = iter(lambda: list(islice(numbered, self.batch_size)), [])
+        chunks = batched(enumerate(photos), self.batch_size)
         batches = chain.from_iterable(prefetch(partial(self._load, aspect_ratio), chunks))
         with progress(description, len(photos) if isinstance(photos, Sized) else None) as bar:
             for windows, staged in with_malloc_trim(batches):

@@ -312,8 +312,9 @@ class MultiLabel(Task):
             predicted = self.predicted(scores, threshold)
             return multilabel.label_set_scores(predicted, targets)["overall_f1"]
 
-        candidates = sorted(np.arange(1, 50) / 50, key=lambda value: abs(value - self.threshold))
-        self.threshold = float(max(candidates, key=f1))
+        candidates: list = (np.arange(1, 50) / 50).tolist()
+        candidates.sort(key=lambda value: abs(value - self.threshold))
+        self.threshold = max(candidates, key=f1)
 
     def merge(self, windows: Sequence[Outputs]) -> tuple[int, Outputs]:
         """Each class takes its best window, and its region from there."""

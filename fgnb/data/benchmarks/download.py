@@ -46,14 +46,8 @@ def _verify(archive: Archive, file: Path) -> None:
 
 
 def _untar(file: Path, into: Path) -> None:
-    with tarfile.open(file) as members:  # its own `filter` came only with Python 3.11.4
-        for member in members:
-            if not (target := into / member.name).resolve().is_relative_to(into.resolve()):
-                raise ValueError(f"its member '{member.name}' would land outside the folder")
-            if member.isfile() and (content := members.extractfile(member)):
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with target.open("wb") as written:
-                    shutil.copyfileobj(content, written)
+    with tarfile.open(file) as archive:  # the filter refuses a path that leaves the folder
+        archive.extractall(into, (member for member in archive if member.isfile()), filter="data")
 
 
 def _unpack(archive: Archive, file: Path, into: Path) -> None:

@@ -28,7 +28,7 @@ def _text(value: Any, min_decimals: int = 0) -> str:
     if pd.isna(value) is True:
         return ""
     if isinstance(value, float | np.floating):
-        is_whole = value.is_integer()
+        is_whole = float(value).is_integer()
         return (
             str(int(value))
             if is_whole
