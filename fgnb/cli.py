@@ -21,7 +21,6 @@ __all__ = [
 ]
 
 # %% ../nbs/cli.ipynb #301af741
-import atexit
 import gc
 import io
 import json
@@ -100,10 +99,11 @@ def _import_torch() -> None:
     """Import torch with the garbage collector paused, which saves a second."""
     if "torch" not in sys.modules:
         gc.disable()
+        for name in ("torch", "pandas", "sympy"):
+            import_module(name)
+        gc.freeze()  # before Triton is imported, which would report its frozen objects as leaks
         import_module("fgnb.model")
-        gc.freeze()
         gc.enable()
-        atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
 
 
 def _parse(pairs: list[str] | None) -> dict[str, str]:
