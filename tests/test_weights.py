@@ -3,6 +3,9 @@
 import json
 import pickle
 import shutil
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import pytest
@@ -10,6 +13,7 @@ import timm
 import torch
 import torchvision
 from conftest import SMALL, contents, make
+from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
 
 import fgnb
@@ -94,6 +98,20 @@ def test_a_folder_brings_its_own_pixel_statistics():
     timm.models.save_for_hf(net, "other", model_args={"act_layer": "gelu"}, safe_serialization=True)
     with pytest.raises(fgnb.UserError, match="model_args act_layer"):
         Backbone("local-dir:other")
+
+
+def test_a_timeout_of_years_still_reaches_the_hub(monkeypatch):
+    requests = []
+    monkeypatch.setattr(SimpleHTTPRequestHandler, "log_message", lambda *x: requests.append(x))
+    with HTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as hub:  # of an empty folder
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        download = partial(hf_hub_download, endpoint=f"http://127.0.0.1:{hub.server_port}")
+        monkeypatch.setattr("timm.models._hub.hf_hub_download", download)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+        with pytest.raises(fgnb.UserError) as error:
+            resolve_backbone("hf-hub:owner/name")
+        hub.shutdown()
+    assert "too large" not in str(error.value) and requests
 
 
 def test_the_hubs_names(monkeypatch):

@@ -18,6 +18,7 @@ from typing import Any
 
 import timm
 import torch
+from huggingface_hub import constants
 from timm.models import PretrainedCfg, load_model_config_from_hf, load_state_dict_from_hf
 from timm.models._hub import load_model_config_from_path, load_state_dict_from_path
 from torch import Tensor
@@ -57,6 +58,8 @@ def _check_name(name: str, needs_tag: bool) -> None:
 
 @contextmanager
 def _explained(problem: str, advice: str = "") -> Iterator[None]:
+    # Behind a mirror this may be set to years, which overflows `poll` in httpcore2 2.19.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 86_400)
     hub = logging.getLogger("huggingface_hub.utils._http")
     was_disabled, hub.disabled = hub.disabled, True  # twenty lines of retries would bury the error
     try:
