@@ -6,6 +6,7 @@
 __all__ = [
     "random_windows",
     "crop_windows",
+    "flip_windows",
     "transform_boxes",
     "crop_square",
     "jitter_colours",
@@ -77,6 +78,14 @@ def random_windows(
 def crop_windows(squares: Tensor, windows: Tensor, view: View) -> Tensor:
     """Crop and resize `uint8` squares by those matrices, to floats in [0, 1]."""
     return warp_affine(squares.float(), windows, (view.side, view.side)).div_(255)
+
+
+def flip_windows(squares: Tensor, windows: Tensor) -> Tensor:
+    """The same for matrices that only flip, with no resampling."""
+    for axis in (0, 1):  # x, then y
+        flipped = windows[:, axis, axis, None, None, None] < 0
+        squares = squares.flip(3 - axis).where(flipped, squares)
+    return squares.float().div_(255)
 
 
 # %% ../../nbs/data/augmentation.ipynb #46e182c7

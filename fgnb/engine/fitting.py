@@ -96,6 +96,7 @@ def _train(
     history = step.world.run_on_rank0(partial(_load_checkpoint, run, step))
     broadcast_tensors(step.world, method.weights, method.load_weights)
     broadcast_tensors(step.world, partial(optimiser_state, step), partial(restore_optimiser, step))
+    plan.use_feature_cache(method)
     if plan.runtime.tensorboard:
         step.world.run_on_rank0(partial(_write_missing_events, run, history))
     epochs, steps = plan.recipe.epochs, plan.steps_per_epoch

@@ -74,12 +74,14 @@ class Method(nn.Module, ABC):
     timed: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # ways to predict, for `fgnb bench`
     gauges: ClassVar[tuple[str, ...]] = ()  # entries of `losses` that are only logged
     fixed_shapes: ClassVar[bool] = True  # whether its step can be compiled and replayed
+    caches_features: ClassVar[bool] = False  # its backbone sees only the views; not inherited
     large_outputs: ClassVar[tuple[str, ...]] = ()  # columns of `describe` that a run does not save
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls.name = vars(cls).get("name", re.sub("(?<=[a-z])(?=[A-Z])", "-", cls.__name__).lower())
         cls.title = vars(cls).get("title", cls.__name__)
+        cls.caches_features = vars(cls).get("caches_features", False)
 
     def __init__(self, recipe: Recipe, num_classes: int) -> None:
         super().__init__()

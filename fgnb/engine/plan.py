@@ -21,6 +21,7 @@ from ..data.loading import PhotoStore
 from ..data.records import Records
 from .acceleration import Acceleration, describe_device, explain_out_of_memory
 from .code_digest import code_digest, method_digest
+from .feature_cache import FeatureStore, cache_features
 from .method import Batch, Method
 from .prediction import Predictor
 from .recipe import Recipe, Runtime, format_value
@@ -117,8 +118,21 @@ class Plan:
     def existing_run(self) -> Run | None:
         return existing_run(self.folder, self.record, self.method.default_settings().model_dump())
 
+    @cached_property
+    def _features(self) -> FeatureStore:
+        return FeatureStore(self.runtime.feature_cache_gib / self.acceleration.world.local_size)
+
+    def use_feature_cache(self, method: Method) -> None:
+        """Cache what frozen layers give, where views repeat and reading beats computing."""
+        views_repeat = self.recipe.only_flips and self.transform is None
+        eager_on_cpu = self.acceleration.device.type == "cpu" and not self.acceleration.compiled
+        if method.caches_features and views_repeat and eager_on_cpu:
+            cache_features(method, self._features)
+
     def predictor(self, method: Method) -> Predictor:
-        return Predictor(method, self.task.classes, self.acceleration, None, self.aspect_ratio)
+        predictor = Predictor(method, self.task.classes, self.acceleration, None, self.aspect_ratio)
+        self.use_feature_cache(predictor.method)  # anew, since folding changes the weights
+        return predictor
 
     def __str__(self) -> str:
         record, name = self.record, self.method.recipe_or_first("paper")

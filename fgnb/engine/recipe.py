@@ -59,6 +59,7 @@ class Runtime(Settings):
     precision: Literal["auto", "bfloat16", "float32"] = "auto"
     compile: bool | Literal["auto"] = "auto"
     cache_gib: float | None = Field(None, ge=0)  # by default 1.5 on a CPU and 8 beside a GPU
+    feature_cache_gib: float = Field(5, ge=0)  # on disk, for frozen layers' output on a CPU
     tensorboard: bool = False  # the history is also written to `tensorboard/` in the run's folder
 
 
@@ -147,6 +148,12 @@ class Recipe(Settings):
     def keeps_aspect(self) -> bool:
         """Whether the model is given photos in their own shape, and not squeezed to a square."""
         return False
+
+    @property
+    def only_flips(self) -> bool:
+        """Whether training sees each photo whole, and at most mirrored."""
+        varied = self.zoom or self.padding or self.rotation or self.colour_jitter
+        return self.view.side == self.view.stored and not (varied or self.keeps_aspect)
 
     @property
     def output(self) -> Literal["sigmoid", "softmax"]:

@@ -21,6 +21,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ from torch import Tensor
 from fgnb.data.augmentation import (
     crop_square,
     crop_windows,
+    flip_windows,
     jitter_colours,
     random_windows,
 )
@@ -181,7 +183,8 @@ def epoch_batches(
     for collated in with_malloc_trim(prefetch(collate, jobs)):
         squares, targets = map(acceleration.to_device, collated)
         windows = random_windows(squares, view, zoom, recipe.padding, recipe.flip, recipe.rotation)
-        images = crop_windows(squares, windows, view)
+        resample = flip_windows if recipe.only_flips else partial(crop_windows, view=view)
+        images = resample(squares, windows)
         targets = step.method.task.transform_targets(targets, windows, view)
         images = jitter_colours(images) if recipe.colour_jitter else images
         yield Batch(images.contiguous(memory_format=acceleration.memory_format), targets)

@@ -7,11 +7,13 @@ __all__ = ["TRANSFORMERS", "pretraining", "is_layer_normed", "Backbone"]
 
 # %% ../../nbs/ideas/backbones.ipynb #a739a6ba
 import re
+from collections.abc import Callable
+from itertools import takewhile
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
-from timm.models import FeatureInfo, is_model_in_modules
+from timm.models import FeatureInfo, FeatureListNet, is_model_in_modules
 from torch import Tensor, nn
 from torchvision.ops import Permute
 
@@ -103,6 +105,8 @@ class Backbone(nn.Module):
 
     mean: Tensor
     std: Tensor
+    # If set, `forward` gets the frozen layers' output from `cache(those layers, images)`.
+    cache: Callable[[Callable[[Tensor], Tensor], Tensor], Tensor] | None = None
 
     def __init__(
         self,
@@ -134,6 +138,7 @@ class Backbone(nn.Module):
                 parameter.requires_grad_(False)
         layers += [m for m in net.modules() if frozen_norm and isinstance(m, nn.BatchNorm2d)]
         self.frozen = [layer.requires_grad_(False).eval() for layer in layers]
+        self.is_frozen = not any(parameter.requires_grad for parameter in net.parameters())
 
         copies = 2 if self.is_vit and net.num_prefix_tokens else 1
         self.stage_channels = [copies * count for count in net.feature_info.channels()]
@@ -164,11 +169,29 @@ class Backbone(nn.Module):
             maps = _token_maps(self.net, normalised, self.strides)
         else:
             maps = self.net(_resize_to_patches(normalised, 4) if self.is_swin else normalised)
-        maps = [self.channels_first(features) for features in maps]
-        if self.needs_norm:
-            return [F.layer_norm(m.movedim(1, 3), m.shape[1:2]).movedim(3, 1) for m in maps]
-        return maps
+        return [self._standardised(features) for features in maps]
+
+    def _standardised(self, features: Tensor) -> Tensor:
+        features = self.channels_first(features)
+        if not self.needs_norm:
+            return features
+        return F.layer_norm(features.movedim(1, 3), features.shape[1:2]).movedim(3, 1)
+
+    def frozen_part(self) -> nn.Module | None:
+        """The layers whose output can be cached: all, or the first of a plain sequence."""
+        if self.is_frozen:
+            return self.net
+        if not isinstance(self.net, FeatureListNet) or self.is_swin:
+            return None
+        return nn.Sequential(*takewhile(self.frozen.__contains__, self.net.values())) or None
 
     def forward(self, normalised: Tensor) -> Tensor:
         """The last feature map: `(B, channels, h, w)`."""
-        return self.maps(normalised)[-1]
+        if self.cache is None or (frozen := self.frozen_part()) is None:
+            return self.maps(normalised)[-1]
+        if self.is_frozen:
+            return self.cache(lambda images: self.maps(images)[-1], normalised)
+        features = self.cache(frozen, normalised)
+        for layer in [*self.net.children()][len([*frozen.children()]) :]:
+            features = layer(features)
+        return self._standardised(features)

@@ -44,6 +44,7 @@ class Baseline(Method):
     }
     published = (Published("ResNet-50 baseline", "CUB", 84.5),)  # NTS-Net quotes it from DT-RAM
     multilabel = "can"
+    caches_features = True
 
     recipe: BaselineRecipe
 

@@ -195,6 +195,7 @@ class RARL(Method):
     timed = {"tuned": {"views": 1}, "ten_views": {"views": 10}}
     controls = {"random locations": {"locations": "random"}}
     multilabel = "prefers"
+    caches_features = True
     gauges = ("reward", "location_spread")
     recipe: RARLRecipe
     paths: Tensor

@@ -145,6 +145,7 @@ class RepMet(Method):
         Published("RepMet, Inception-v3", "Pets", 93.1),
     )
     large_outputs = ("embedding",)
+    caches_features = True
     recipe: MixtureRecipe
 
     def __init__(self, recipe: MixtureRecipe, num_classes: int) -> None:
