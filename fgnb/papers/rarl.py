@@ -37,8 +37,8 @@ from ..engine.tasks import Outputs, Row
 from ..ideas.backbones import Backbone
 from ..ideas.glimpses import cut_views, region_sizes, regions_around, to_fractions
 from ..ideas.precision import Float32Linear
-from ..ideas.recurrent_attention import Agent, Episode, Reader
-from ..ideas.reinforce import leave_one_out, log_density, reinforce_loss
+from ..ideas.recurrent_attention import Agent, CellPolicy, Episode, Reader
+from ..ideas.reinforce import leave_one_out, reinforce_loss
 from ..ideas.weights import create_network
 from ..metrics.localisation import glimpse_rates
 from .shared import backbone_for, in_fractions
@@ -88,6 +88,9 @@ class RARLRecipe(Recipe):
     gate_bias: float = 0.0
     standardise: bool = False
     locations: Literal["learned", "random"] = "learned"
+    policy: Literal["gaussian", "cells"] = "gaussian"
+    context: bool = True  # the glimpses' scores also draw on the whole view
+    reward: Literal["top", "loss"] = "top"
     sigma: float = Field(0.11, gt=0)
     episodes: int = Field(1, ge=1)  # for each training photo
     coupled: bool = False
@@ -203,7 +206,12 @@ class RARL(Method):
     def __init__(self, recipe: RARLRecipe, num_classes: int) -> None:
         super().__init__(recipe, num_classes)
         self.backbone, reader = backbone_and_reader(recipe)
-        self.agent = Agent(reader, recipe.sizes(), recipe.steps, recipe.sigma, recipe.coupled)
+        sizes, policy = recipe.sizes(), None
+        if recipe.policy == "cells":  # locations span 2, so a side reaches to the region's edge
+            policy = CellPolicy(self.backbone.channels, recipe.width, reach=float(sizes.min()))
+        self.agent = Agent(
+            reader, sizes, recipe.steps, recipe.sigma, recipe.coupled, policy, recipe.context
+        )
         self.heads["regions"] = Float32Linear(recipe.width, num_classes)
         self.critic = Float32Linear(recipe.width, 1) if recipe.episodes == 1 else None
         if recipe.locations == "random":
@@ -238,7 +246,7 @@ class RARL(Method):
         else:
             expected = self.critic(episode.states.detach())[..., 0]
             terms["critic"] = (weights[:, None] * (expected - reward[:, None]).square()).mean()
-        densities = weights[:, None] * log_density(episode.locations, episode.means, recipe.sigma)
+        densities = weights[:, None] * episode.log_densities
         return {
             "policy": recipe.policy_weight * reinforce_loss(densities, reward, expected)
         } | terms
@@ -257,7 +265,13 @@ class RARL(Method):
         else:
             terms = {"classification": self.cross_entropy(logits, labels)}
         if path is None:
-            terms |= self.policy_losses(episode, reward, weights)
+            signal = reward
+            if self.recipe.reward == "loss":
+                each = F.binary_cross_entropy_with_logits(
+                    logits.detach(), (targets == 1).float(), reduction="none"
+                )
+                signal = -(each * (targets >= 0)).sum(dim=1)
+            terms |= self.policy_losses(episode, signal, weights)
         means = (episode.means.detach() if path is None else path)[::episodes]
         spread = means.std(dim=0, correction=0).mean()  # between photos, without the noise
         return terms | {"reward": (weights * reward).mean(), "location_spread": spread}
