@@ -3,7 +3,7 @@ PYTHON ?= python$(shell cat .python-version)
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-notebooks test-files test-full lab docs pages export check
+.PHONY: demo test test-notebooks test-files test-full gpu-records lab docs pages export check
 
 demo: .venv/.dev
 	"$(BIN)/fgnb" replicate nts-net
@@ -23,6 +23,10 @@ test-files: .venv/.dev
 test-full: .venv/.dev
 	"$(BIN)/pytest" -m full --capture=no tests/test_full.py
 	"$(BIN)/nbdev-test" --n-workers 0 --flags slow
+
+# This installs nothing, so that it also runs offline, with a GPU image's own Python.
+gpu-records:
+	python3 -c "from fgnb.book.gpu_records import main; main()" $(ARGS)
 
 # Without Quarto on the PATH, nbdev would start an installer under sudo. Quarto gives any page
 # with a table the remote scripts that widgets need; we have no widgets, so they are taken out.

@@ -47,7 +47,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_BENCHMARKS = "cub, aircraft, cars, dogs, flowers, pets, voc2007, voc2012, coco2014, imagenet-loc"
+_BENCHMARKS = (
+    "cub, cub40, cub200-boxes, aircraft, cars, dogs, flowers, pets, voc2007, voc2012, coco2014, "
+    "imagenet-loc"
+)
 _DATA_HELP = (
     "A folder with a folder for each class, a sheet of labels (CSV, TSV, xlsx), a folder in a "
     f"benchmark's layout, or one of toy, toy-scenes, {_BENCHMARKS}."

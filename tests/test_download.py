@@ -12,11 +12,13 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT, voc_xml
+from PIL import Image
 from scipy.io import savemat
 
 from fgnb import UserError
-from fgnb.data.benchmarks import download
+from fgnb.data.benchmarks import download, layouts
 from fgnb.data.benchmarks.download import ARCHIVES, Archive, fetch
+from fgnb.data.benchmarks.subsets import CUB40_CLASSES
 from fgnb.data.sources import FOLDERS, open_data
 
 
@@ -200,3 +202,47 @@ def test_each_script_unpacks_and_refuses_less_than_the_whole_set(
     root = open_data(name).root
     assert root == tmp_path / "data" / FOLDERS[name]
     assert sum(file.is_file() for file in root.rglob("*")) == sum(map(len, MEMBERS[name]))
+
+
+@pytest.fixture
+def three_species(monkeypatch):
+    """CUB as it is after its download, but with two photos of each of three species."""
+    root = Path("data/CUB_200_2011")
+    lists = {name: [] for name in [*CUB_LISTS, "bounding_boxes", "parts/part_locs"]}
+    for photo, species in enumerate([4, 4, 5, 5, 63, 63], 1):
+        path = f"{species:03}.Bird/{photo}.jpg"
+        (root / "images" / path).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (40, 30), 40 * photo).save(root / "images" / path)
+        lists["images"].append(f"{photo} {path}")
+        lists["classes"] += [f"{species} {species:03}.Bird"] * (photo % 2)
+        lists["image_class_labels"].append(f"{photo} {species}")
+        lists["train_test_split"].append(f"{photo} {photo % 2}")
+        lists["bounding_boxes"].append(f"{photo} 10.0 5.0 {6.0 * photo} 20.0")
+        lists["parts/part_locs"] += [f"{photo} 2 {photo} 1 1", f"{photo} 5 9 9 1"]
+    (root / "parts").mkdir()
+    for name, lines in lists.items():
+        (root / f"{name}.txt").write_text("\n".join(lines))
+    small = layouts._CUB._replace(classes=3, sizes={"train": 3, "test": 3})
+    monkeypatch.setattr(layouts, "_CUB", small)
+
+
+def test_cub40_keeps_its_species_with_their_split_boxes_and_keypoints(three_species, command):
+    assert "4 photos of 2 classes" in command("download", "cub40")[0]
+    whole, part = open_data("cub"), open_data("cub40")
+    assert part.table.values.tolist() == whole.table.iloc[[0, 1, 4, 5]].values.tolist()
+    assert (part.name, part.benchmark) == ("cub40", None) and all(map(Path.is_file, part.files))
+
+
+def test_cub200_boxes_are_cropped_within_their_photos(three_species):
+    download.download("cub200-boxes")
+    boxes = open_data("cub200-boxes")
+    found = {
+        int(file.stem): (split, Image.open(file).size)
+        for file, split in zip(boxes.files, boxes.table["split"], strict=True)
+    }
+    assert found == {n: ("train" if n % 2 else "test", (min(6 * n, 30), 20)) for n in range(1, 7)}
+
+
+def test_cub40s_species_are_those_of_the_records(real_data):
+    species = {int(name[:3]) for name in open_data(real_data / "cub40").classes}
+    assert species == CUB40_CLASSES

@@ -10,13 +10,15 @@ import shutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from gzip import BadGzipFile
 from pathlib import Path
 from typing import NamedTuple
 
 import pooch
 
+from .subsets import WRITERS
 from ..records import Records
 from ..sources import FOLDERS, open_data
 from ...files import locked
@@ -110,6 +112,18 @@ def _on_disk(archives: Sequence[Archive], home: Path, given: Sequence[Path]) -> 
     return local
 
 
+@contextmanager
+def _staging(home: Path, target: Path) -> Iterator[Path]:
+    staging = home / f".{target.name}.partial"
+    with locked(home / f".{target.name}.lock", f"Another process is fetching {target}."):
+        shutil.rmtree(staging, ignore_errors=True)  # of a process that was killed
+        staging.mkdir()
+        try:
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
 def fetch(archives: Sequence[Archive], home: Path, folder: str, given: Sequence[Path] = ()) -> Path:
     """Make `home / folder` from archives that together hold `folder`.
 
@@ -117,19 +131,14 @@ def fetch(archives: Sequence[Archive], home: Path, folder: str, given: Sequence[
     """
     if (target := home / folder).exists():
         return target
-    local, staging = _on_disk(archives, home, given), home / f".{target.name}.partial"
-    with locked(home / f".{target.name}.lock", f"Another process is fetching {target}."):
-        shutil.rmtree(staging, ignore_errors=True)  # of a process that was killed
-        staging.mkdir()
-        try:
-            for archive in archives:
-                _fetch_archive(archive, local.get(archive), home, staging)
-            if not (staging / folder).is_dir():
-                raise UserError(f"There is no folder {folder} in {archives[0].name}.")
-            target.parent.mkdir(exist_ok=True)
-            return (staging / folder).rename(target)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+    local = _on_disk(archives, home, given)
+    with _staging(home, target) as staging:
+        for archive in archives:
+            _fetch_archive(archive, local.get(archive), home, staging)
+        if not (staging / folder).is_dir():
+            raise UserError(f"There is no folder {folder} in {archives[0].name}.")
+        target.parent.mkdir(exist_ok=True)
+        return (staging / folder).rename(target)
 
 
 # %% ../../../nbs/data/benchmarks/download.ipynb #e295e7d7
@@ -188,11 +197,22 @@ ARCHIVES = {name: [_archive(name, url) for url in urls] for name, urls in _CHECK
 
 
 def download(name: str, into: Path | None = None, given: Sequence[Path] = ()) -> Records:
-    """Fetch a benchmark, by default into the data folder, and check that it is whole."""
+    """Fetch a benchmark, by default into the data folder, and check that it is whole.
+
+    `cub40` and `cub200-boxes` are made from `cub`, which is fetched for them.
+    """
+    home = (into or paths().data).resolve()
+    if name in WRITERS:
+        if not (target := home / name).exists():
+            cub = download("cub", into, given)
+            with _staging(home, target) as staging:
+                WRITERS[name](cub, staging)
+                staging.rename(target)
+        return open_data(target)
     if name not in ARCHIVES:
-        raise unknown("benchmark", name, ARCHIVES)
+        raise unknown("benchmark", name, [*ARCHIVES, *WRITERS])
     say(f"The terms of {name} are its authors'. The guide's page on benchmarks lists them.")
-    root = fetch(ARCHIVES[name], (into or paths().data).resolve(), FOLDERS[name], given)
+    root = fetch(ARCHIVES[name], home, FOLDERS[name], given)
     records = open_data(root)
     if records.benchmark is None or not all(file.is_file() for file in records.files):
         raise UserError(f"{root} is not the whole set. Move it away and try again.")
