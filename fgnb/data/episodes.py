@@ -11,6 +11,7 @@ __all__ = [
     "Episode",
     "objects_by_class",
     "sample_episodes",
+    "with_every_query",
     "to_json",
 ]
 
@@ -147,6 +148,13 @@ def sample_episodes(
         _sample_episode({name: pools[name] for name in names}, shots, queries, rng)
         for names in drawn
     ]
+
+
+def with_every_query(episode: Episode, records: Records) -> Episode:
+    """The episode with every photo as a query, but for its support photos and their copies."""
+    groups = records.table.get("group", records.table["digest"])
+    support = [photo for places in episode.support for photo, _ in places]
+    return episode._replace(queries=np.flatnonzero(~groups.isin(groups.iloc[support])).tolist())
 
 
 def to_json(episodes: list[Episode], records: Records) -> str:

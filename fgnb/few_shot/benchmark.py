@@ -21,13 +21,13 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 from pydantic import Field, field_validator
 
-from ..data.episodes import Episode, sample_episodes, to_json
+from ..data.episodes import Episode, sample_episodes, to_json, with_every_query
 from ..data.records import Records
 from ..engine.acceleration import describe_device
 from ..engine.fitting import fit
@@ -52,7 +52,7 @@ _METRICS = "top1", "pooled_ap", "map"
 class Protocol(Settings):
     ways: int | None = Field(None, ge=2)  # by default 5, or all the novel classes if fewer
     shots: list[Annotated[int, Field(ge=1)]] = Field([1, 5, 10], min_length=1)
-    queries: int = Field(10, ge=1)
+    queries: Annotated[int, Field(ge=1)] | Literal["all"] = 10  # `all` is for detectors
     episodes: int = Field(500, ge=1)
     episode_seed: int = Field(0, ge=0)
     fine_tune: bool = True
@@ -76,6 +76,10 @@ class _Benchmark(NamedTuple):
 
 
 def _pool(records: Records, classes: list[str], ways: int, protocol: Protocol) -> Pool:
+    if protocol.queries == "all":  # also photos that hold none of the classes
+        sizes = ways, max(protocol.shots), 1, protocol.episodes
+        episodes = sample_episodes(records, classes, *sizes, protocol.episode_seed)
+        return Pool(records, [with_every_query(episode, records) for episode in episodes])
     relevant = ~records.as_multilabel().table["labels"].map(set(classes).isdisjoint)
     photos = replace(records, table=records.table[relevant])
     sizes = ways, max(protocol.shots), protocol.queries, protocol.episodes
@@ -97,6 +101,8 @@ def plan_benchmark(
     plan = plans[0]
     if plan.recipe.novel == "none" or len(plans) < 2:
         raise UserError("Episodes need novel classes, and the mixture head.")
+    if protocol.queries == "all" and not plan.task.boxed:
+        raise UserError("queries=all is for detectors: a classifier's queries must be of its ways.")
     everything, novel = prepare(plan.method, plan.recipe, records_for(plan.method, data))
     ways = protocol.ways or max(min(5, len(novel)), 2)
     pools = {
