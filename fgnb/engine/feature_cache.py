@@ -103,4 +103,6 @@ def cache_features(model: nn.Module, store: FeatureStore) -> None:
     for backbone in model.modules():
         if isinstance(backbone, Backbone) and (frozen := backbone.frozen_part()):
             about = f"{torch.__version__} {timm.__version__} {backbone.needs_norm} {frozen}"
+            if type(backbone) is not Backbone:  # a subclass may make more of the same layers
+                about += f"{type(backbone).__name__} {backbone.channels}"
             backbone.cache = partial(_cached, store, _hash(about, *frozen.state_dict().values()))

@@ -162,10 +162,9 @@ class Agent(nn.Module):
         sigma: float = 0.11,
         coupled: bool = False,
         policy: CellPolicy | None = None,
-        context: bool = True,
     ) -> None:
         super().__init__()
-        self.reader, self.steps, self.coupled, self.context = reader, steps, coupled, context
+        self.reader, self.steps, self.coupled = reader, steps, coupled
         self.register_buffer("sizes", sizes)
         self.policy = policy or GaussianPolicy(reader.width, sigma)
 
@@ -180,8 +179,7 @@ class Agent(nn.Module):
             h, c = outputs.mean(dim=1), cells.mean(dim=1)
             choice = choose(h if self.coupled else h.detach(), visited)
             choice = choice if path is None else choice._replace(location=path[:, step])
-            state = (h, c) if step or self.context else (0 * h, 0 * c)
-            outputs, cells = read(regions_around(choice.location, self.sizes), *state)
+            outputs, cells = read(regions_around(choice.location, self.sizes), h, c)
             visited.append(choice.location)
             steps.append((outputs, h, *choice))
         return Episode(*(torch.stack(each, dim=1) for each in zip(*steps, strict=True)))

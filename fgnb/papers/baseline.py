@@ -15,16 +15,16 @@ from ..engine.presets import FAST, MODERN, PAPER, QUICK
 from ..engine.recipe import Recipe
 from ..ideas.discriminant import Discriminant
 from ..ideas.precision import Float32Linear
-from .shared import backbone_for
+from .shared import PooledRecipe, backbone_for
 
 
-class BaselineRecipe(Recipe):
+class BaselineRecipe(PooledRecipe):
     discriminant: bool = False  # the backbone is frozen, and the head has a closed form
 
 
 def baseline_recipe(recipe: Recipe) -> BaselineRecipe:
     """A method's recipe for its baseline, which is shown as much of a photo as the method is."""
-    shared = recipe.model_dump(include=set(Recipe.model_fields))
+    shared = recipe.model_dump(include=set(PooledRecipe.model_fields))
     if recipe.view.margin and not recipe.test_view.margin:
         shared["whole_photo"] = True
     return BaselineRecipe(**shared)

@@ -89,7 +89,6 @@ class RARLRecipe(Recipe):
     standardise: bool = False
     locations: Literal["learned", "random"] = "learned"
     policy: Literal["gaussian", "cells"] = "gaussian"
-    context: bool = True  # the glimpses' scores also draw on the whole view
     reward: Literal["top", "loss"] = "top"
     sigma: float = Field(0.11, gt=0)
     episodes: int = Field(1, ge=1)  # for each training photo
@@ -142,11 +141,15 @@ FAST = PAPER.changed(
 QUICK = PAPER.changed(
     presets.QUICK.model_dump()
     | _OURS
-    | {"backbone": "resnet34.tv_in1k", "frozen_stride": 16, "image_size": 320, "view_share": 1}
-    | {"zoom": 0.1, "epochs": 3, "lr": 5e-5, "head_lr_factor": 40, "reader_lr_factor": 8}
-    | {"sigma": 0.3, "dropout": 0.2, "bins": 1, "width": 512, "mirror": "photo"}
+    | presets.FROZEN
+    | {"image_size": 320, "flip": "none", "epochs": 3, "dropout": 0.2}
+    | {"lr": 5e-5, "head_lr_factor": 100, "reader_lr_factor": 8, "policy_lr_factor": 20}
+    | {"policy": "cells", "reward": "loss", "episodes": 4, "sigma": 0.3}
+    | {"num_regions": 3, "region_side": 0.3, "bins": 1, "width": 512, "mirror": "photo"}
 )
-BEST = QUICK.changed(presets.MODERN | {"image_size": 336, "reader_lr_factor": 13})
+BEST = QUICK.changed(
+    presets.MODERN | {"image_size": 336, "zoom": 0.1, "flip": "horizontal", "reader_lr_factor": 13}
+)
 
 
 # %% ../../nbs/papers/rarl.ipynb #aad51771
@@ -209,9 +212,7 @@ class RARL(Method):
         sizes, policy = recipe.sizes(), None
         if recipe.policy == "cells":  # locations span 2, so a side reaches to the region's edge
             policy = CellPolicy(self.backbone.channels, recipe.width, reach=float(sizes.min()))
-        self.agent = Agent(
-            reader, sizes, recipe.steps, recipe.sigma, recipe.coupled, policy, recipe.context
-        )
+        self.agent = Agent(reader, sizes, recipe.steps, recipe.sigma, recipe.coupled, policy)
         self.heads["regions"] = Float32Linear(recipe.width, num_classes)
         self.critic = Float32Linear(recipe.width, 1) if recipe.episodes == 1 else None
         if recipe.locations == "random":
@@ -261,16 +262,12 @@ class RARL(Method):
         labelled, reward = (targets == 1).any(dim=1).float(), rewards(logits, targets)
         weights = labelled / labelled.mean().clamp(min=1e-6)
         if self.recipe.loss == "squares":
-            terms = {"classification": (weights * squared_errors(logits, targets)).mean()}
-        else:
-            terms = {"classification": self.cross_entropy(logits, labels)}
+            errors = weights * squared_errors(logits, targets)
+        else:  # each episode as a batch of its own
+            errors = torch.vmap(self.cross_entropy)(logits[:, None], labels[:, None])
+        terms = {"classification": errors.mean()}
         if path is None:
-            signal = reward
-            if self.recipe.reward == "loss":
-                each = F.binary_cross_entropy_with_logits(
-                    logits.detach(), (targets == 1).float(), reduction="none"
-                )
-                signal = -(each * (targets >= 0)).sum(dim=1)
+            signal = reward if self.recipe.reward == "top" else -errors.detach()
             terms |= self.policy_losses(episode, signal, weights)
         means = (episode.means.detach() if path is None else path)[::episodes]
         spread = means.std(dim=0, correction=0).mean()  # between photos, without the noise

@@ -10,6 +10,7 @@ __all__ = [
     "BEST",
     "MixtureRecipe",
     "recluster",
+    "ClassifierRecipe",
     "RepMetExplanation",
     "RepMet",
 ]
@@ -39,7 +40,7 @@ from fgnb.ideas.mixture import (
 )
 from ..ideas.precision import Float32Linear
 from .repmet_examples import example_finder, find_examples
-from .shared import backbone_for
+from .shared import PooledRecipe, backbone_for
 from ..report.markup import Section
 
 if TYPE_CHECKING:
@@ -108,7 +109,11 @@ def recluster(
     head.recluster(*map(torch.cat, zip(*found, strict=True)))
 
 
-PAPER = MixtureRecipe(
+class ClassifierRecipe(MixtureRecipe, PooledRecipe):
+    pass
+
+
+PAPER = ClassifierRecipe(
     backbone="inception_v3.tv_in1k",
     image_size=299,
     view_share=0.875,
@@ -120,7 +125,11 @@ PAPER = MixtureRecipe(
 _OURS = {"hidden_width": 0, "embedding_width": 2048, "embedding_lr_factor": 0.1}
 _OURS |= {"num_modes": 2, "sigma": 0.25, "examples_per_mode": 10, "label_smoothing": 0}
 FAST = PAPER.changed(presets.FAST.model_dump() | _OURS | {"epochs": 10})
-QUICK = FAST.changed({"frozen_stride": 16, "image_size": 224, "epochs": 4})
+QUICK = FAST.changed(
+    presets.FROZEN
+    | {"image_size": 288, "pooling": "moments", "epochs": 8}
+    | {"embedding_width": 1024, "embedding_lr_factor": 10, "sigma": 0.4, "margin": 1}
+)
 BEST = FAST.changed(presets.MODERN | {"embedding_width": 768, "zero_heads": False})
 
 
@@ -146,9 +155,9 @@ class RepMet(Method):
     )
     large_outputs = ("embedding",)
     caches_features = True
-    recipe: MixtureRecipe
+    recipe: ClassifierRecipe
 
-    def __init__(self, recipe: MixtureRecipe, num_classes: int) -> None:
+    def __init__(self, recipe: ClassifierRecipe, num_classes: int) -> None:
         super().__init__(recipe, num_classes)
         self.backbone = backbone_for(recipe)
         self.head = recipe.mixture_head(self.backbone.channels, num_classes)
