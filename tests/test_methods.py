@@ -119,9 +119,8 @@ def test_folding_changes_no_prediction_and_leaves_the_model_alone(paper, backbon
 @pytest.mark.parametrize("paper", CLASSIFIERS)
 def test_a_replayed_graph_follows_new_batches_and_the_schedule(paper, compiled):
     # A graph draws other random numbers, so RARL's policy is given next to none.
-    method, batch = make(
-        paper, dropout=0, lr=1e-5, image_size=96, **{"sigma": 1e-4} if paper == "rarl" else {}
-    )
+    steady = {"policy": "gaussian", "sigma": 1e-4} if paper == "rarl" else {}
+    method, batch = make(paper, dropout=0, lr=1e-5, image_size=96, **steady)
     graphed = Step(method, Acceleration.choose(Runtime(precision="float32", compile=compiled)))
     plain = Step(deepcopy(method), Acceleration(graphed.acceleration.device))
     for factor in (1, 1, 1, 1, 0.5, 0):

@@ -20,7 +20,7 @@ SETS = torch.tensor([[1, 0, 1], [0, 1, -1], [0, 0, 0], [1, 1, 1]], dtype=torch.i
 ABLATIONS = [
     {"steps": 1},
     {"num_regions": "1"},
-    {"num_regions": 3},
+    {"num_regions": 9, "policy": "gaussian", "reward": "top", "episodes": 1},
     {"locations": "random", "views": "10", "view_share": 0.75},
     {"lstm": False},
     {"loss": "squares"},
@@ -79,7 +79,7 @@ def test_an_ignored_class_is_as_if_it_did_not_exist():
 
 
 def test_a_photo_of_nothing_counts_in_no_loss():
-    method, batch = make("rarl", multilabel=True, loss="squares")
+    method, batch = make("rarl", multilabel=True, loss="squares", episodes=1)
     method.eval()
     kept = [0, 1, 3]
     whole, part = (method.losses(Batch(batch.images[i], SETS[i])) for i in ([0, 1, 2, 3], kept))
@@ -90,7 +90,7 @@ def test_a_photo_of_nothing_counts_in_no_loss():
 
 @pytest.mark.parametrize("coupled", [False, True])
 def test_each_term_teaches_its_own_layers(coupled):
-    method, batch = make("rarl", multilabel=True, coupled=coupled, frozen_stride=0)
+    method, batch = make("rarl", multilabel=True, coupled=coupled, episodes=1)
     terms = method.losses(Batch(batch.images, SETS))
     layers = {"reader": method.agent.reader, "policy": method.agent.policy, "critic": method.critic}
     layers |= {"backbone": method.backbone, "classifier": method.heads}
@@ -106,6 +106,22 @@ def test_each_term_teaches_its_own_layers(coupled):
     assert not any(terms[name].requires_grad for name in method.gauges)
 
 
+@pytest.mark.parametrize("multilabel", [False, True])
+def test_an_episode_is_rewarded_by_minus_its_own_loss(multilabel):
+    method, batch = make("rarl", multilabel=multilabel, episodes=2, dropout=0, label_smoothing=0)
+    labels, seen, fuse = SETS if multilabel else batch.labels, {}, method.fuse
+    method.fuse = lambda episode: seen.setdefault("fused", fuse(episode))
+    method.policy_losses = lambda episode, reward, weights: seen.update(reward=reward) or {}
+    method.losses(Batch(batch.images, labels))
+    logits, labels = seen["fused"][0].detach(), labels.repeat_interleave(2, dim=0)
+    if multilabel:
+        likelihoods = logits.sigmoid().where(labels == 1, 1 - logits.sigmoid())
+        expected = likelihoods.where(labels >= 0, 1).log().sum(dim=1)
+    else:
+        expected = logits.log_softmax(dim=1)[range(8), labels]
+    torch.testing.assert_close(seen["reward"], expected)
+
+
 def test_a_label_is_explained_by_the_region_that_won_it():
     method, batch = make("rarl", locations="random", view_share=1, image_size=96)
     answer = method.eval().explain(batch.images)
@@ -114,7 +130,7 @@ def test_a_label_is_explained_by_the_region_that_won_it():
     scores, sizes = method.heads["regions"](episode.outputs), 96 * method.agent.sizes
     torch.testing.assert_close(answer.logits, scores.amax(dim=(1, 2)))
     for photo, c in np.ndindex(4, 3):
-        step, region = divmod(int(scores[photo, ..., c].argmax()), 9)
+        step, region = divmod(int(scores[photo, ..., c].argmax()), 3)
         centre, half = answer.glimpses[photo, step], sizes[region] / 2
         expected = torch.cat([centre - half, centre + half]).clamp(0, 96)
         torch.testing.assert_close(answer.regions[photo, c], expected)

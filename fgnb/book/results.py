@@ -59,7 +59,7 @@ class Target(NamedTuple):
         verb = {"repmet-detector": "few-shot", "rarl": "ablate"}.get(self.method.name, "replicate")
         changes = [f"--set {key}={value}" for key, value in self.figure.changes.items()]
         words = [verb, self.method.name, f"--data {self.data} --recipe paper", *changes]
-        return " ".join(words + ["--seeds 1"] * (verb == "ablate")).split()
+        return " ".join(words + ["--seeds 1 --set groups=scales"] * (verb == "ablate")).split()
 
     def _matches(self, record: dict[str, Any]) -> bool:
         wanted = self.method.recipe_for("paper", self.figure.benchmark).model_dump()

@@ -262,10 +262,11 @@ class RARL(Method):
         labelled, reward = (targets == 1).any(dim=1).float(), rewards(logits, targets)
         weights = labelled / labelled.mean().clamp(min=1e-6)
         if self.recipe.loss == "squares":
-            errors = weights * squared_errors(logits, targets)
+            errors = squared_errors(logits, targets)
+            terms = {"classification": (weights * errors).mean()}
         else:  # each episode as a batch of its own
             errors = torch.vmap(self.cross_entropy)(logits[:, None], labels[:, None])
-        terms = {"classification": errors.mean()}
+            terms = {"classification": errors.mean()}
         if path is None:
             signal = reward if self.recipe.reward == "top" else -errors.detach()
             terms |= self.policy_losses(episode, signal, weights)

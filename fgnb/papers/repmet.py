@@ -128,7 +128,8 @@ FAST = PAPER.changed(presets.FAST.model_dump() | _OURS | {"epochs": 10})
 QUICK = FAST.changed(
     presets.FROZEN
     | {"image_size": 288, "pooling": "moments", "epochs": 8}
-    | {"embedding_width": 1024, "embedding_lr_factor": 10, "sigma": 0.4, "margin": 1}
+    | {"embedding_width": 1024, "embedding_lr_factor": 20, "sigma": 0.4, "margin": 1}
+    | {"recluster": False}
 )
 BEST = FAST.changed(presets.MODERN | {"embedding_width": 768, "zero_heads": False})
 
