@@ -53,6 +53,7 @@ website:
       - section: RepMet
         contents:
           - ideas/mixture.ipynb
+          - ideas/moments.ipynb
           - papers/repmet.ipynb
           - papers/repmet_examples.ipynb
           - papers/repmet_figures.ipynb
