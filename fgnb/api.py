@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .data.episodes import drop_classes
-from .data.records import Records
+from .data.records import Records, with_pixel_boxes
 from .data.sources import DataLike, open_data
 from .engine.evaluation import score, score_ensemble
 from .engine.fitting import fit
@@ -97,6 +97,9 @@ def _split_to_score(records: Records, split: str | None) -> Records:
         if not split and "test" in records.unlabelled:
             say("The test split has no labels, so val is scored.")
         return chosen
+    if records and not split and records.unlabelled == ("test",):
+        say("The test split has no labels, so the other photos are scored.")
+        return records
     if refused := [name for name in records.unlabelled if split in (None, name)]:
         raise UserError(f"The {refused[0]} split of {records.name} has no labels to score against.")
     if split:
@@ -152,7 +155,8 @@ def evaluate(
     models = [load(each, device, precision, views, method=method) for each in runs]
     opened = [model.run for model in models]
     records = open_data(data, multilabel=not all(each.task.exclusive for each in opened))
-    records = _unseen(_known(_split_to_score(records, split), opened), opened)
+    records = with_pixel_boxes(_split_to_score(records, split))
+    records = _unseen(_known(records, opened), opened)
     if len(models) == 1:
         return score(models[0].predictor, records)[0]
     return score_ensemble([model.predictor for model in models], records)

@@ -9,19 +9,19 @@ __all__ = ["Findings", "check"]
 import os
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from .data.copies import drop_unreadable, with_groups
+from .data.copies import describe_failures, drop_unreadable, with_groups
 from .data.finding import is_photo, is_system_file, photo_cache
 from .data.photos import prefetch, read_photo, thumbnail
-from .data.records import Records, has_boxes, with_boxes
+from .data.records import Records, has_boxes, with_boxes, with_pixel_boxes
 from .data.sources import DataLike, open_data
-from .data.splits import prepare_splits
+from .data.splits import alike_classes, prepare_splits
 from .messages import UserError, list_some
 from .report.markup import blocks
 
@@ -68,6 +68,7 @@ class Findings:
     counts: pd.DataFrame  # photos, with a row for each class and a column for each split
     problems: list[str]
     notes: list[str]
+    details: list[str]  # a line for each photo that `problems` only counts
 
     def _lines(self) -> tuple[str, list[str]]:
         sizes = self.records.table["split"].value_counts().items()
@@ -78,11 +79,13 @@ class Findings:
 
     def __repr__(self) -> str:
         title, lines = self._lines()
-        return "\n".join([title, self.counts.to_string(index_names=False), *lines])
+        counts = self.counts.to_string(index_names=False)
+        return "\n".join(filter(None, [title, self.records.source, counts, *lines]))
 
     def _repr_html_(self) -> str:
         title, lines = self._lines()
-        return blocks(title, *lines) + _contact_sheet(self.records, self.counts)
+        text = blocks(title, self.records.source, *lines, *self.details)
+        return text + _contact_sheet(self.records, self.counts)
 
 
 # %% ../nbs/checking.ipynb #18304bcf
@@ -114,8 +117,7 @@ def _class_notes(counts: pd.DataFrame) -> Iterator[str]:
         yield f"Tiny classes, with fewer than {_MIN_PHOTOS} training photos: {list_some(tiny, 50)}."
     folded = counts.index.str.casefold().str.replace(r"[\s_-]", "", regex=True)
     if alike := [f"'{name}'" for name in counts.index[folded.duplicated(keep=False)]]:
-        names = list_some(alike, 50)
-        yield f"These are separate classes, but differ only in case or spacing: {names}."
+        yield f"These names of classes are much alike: {list_some(alike, 50)}."
 
 
 def _counts(records: Records, classes: list[str]) -> pd.DataFrame:
@@ -131,24 +133,32 @@ def _split_for_training(records: Records, problems: list[str]) -> Records:
     min_classes = 2
     if has_boxes(records) and len(records):
         try:
+            records = with_pixel_boxes(records)
             boxed = with_boxes(records)
             if len(records.present) < 2:  # only a detector can learn from one class
                 records, min_classes = boxed, 1
         except UserError as error:
             problems.append(str(error))
+            records = replace(records, declared_sizes=None)  # or splitting would report it again
     try:
-        return prepare_splits(records, min_classes=min_classes)
+        return prepare_splits(records, min_classes=min_classes, check_labels=False)
     except UserError as error:
         problems.append(str(error))
+        records = replace(records, source=records.source and f"Read from {records.source}.")
         return records.assign(split=records.table.get("split", "train"))
 
 
 def check(data: DataLike) -> Findings:
     """Read every photo and label of some data, and report on it."""
-    records, problems = drop_unreadable(found := open_data(data))
+    records, unreadable = drop_unreadable(found := open_data(data))
+    problems = [describe_failures(found, unreadable)] if unreadable else []
+    problems += alike_classes(found)
     records = _split_for_training(with_groups(records), problems)
     counts = _counts(records, found.classes)
     notes = [*filter(None, [records.about]), *_class_notes(counts), *_unused_file_notes(found)]
-    if "split" not in found.table and records.part("test"):
-        notes.insert(0, "The data has no split of its own. This is the one that training makes.")
-    return Findings(records, counts, [*problems, *_duplicate_problems(records)], notes)
+    problems += (copies := list(_duplicate_problems(records)))[:10]
+    if len(copies) > 10:
+        problems.append(
+            f"Likewise {len(copies) - 10:,} more photos, which the contact sheet lists."
+        )
+    return Findings(records, counts, problems, notes, [*unreadable, *copies[10:]])

@@ -52,8 +52,9 @@ _BENCHMARKS = (
     "imagenet-loc"
 )
 _DATA_HELP = (
-    "A folder with a folder for each class, a sheet of labels (CSV, TSV, xlsx), a folder in a "
-    f"benchmark's layout, or one of toy, toy-scenes, {_BENCHMARKS}."
+    "A folder with class folders or with COCO, VOC or YOLO files, a sheet of labels (CSV, TSV, "
+    f"xlsx), or one of toy, toy-scenes, {_BENCHMARKS}. To name a sheet's columns: "
+    "'FILE.csv?path=COLUMN&label=COLUMN&separator=;'."
 )
 _OWN = "FILE.py:CLASS or MODULE:CLASS"
 _PAPER_HELP = f"nts-net, p2p-net, ws-dan, rarl, repmet, repmet-detector, baseline, {_OWN}."
@@ -263,7 +264,10 @@ def compare(
 def predict(
     run: _Run,
     photos: Annotated[list[Path], Argument(help="Photos, or folders of them.")],
-    out: Annotated[Path | None, Option(help="A .csv file. By default standard output.")] = None,
+    out: Annotated[
+        Path | None,
+        Option(help="A .csv file, or for a detector COCO's .json. By default standard output."),
+    ] = None,
     draw: Annotated[
         Path | None, Option(help="A folder for visualisations of the predictions.")
     ] = None,
@@ -282,23 +286,29 @@ def predict(
     """Label photos, or find the objects in them."""
     from fgnb.files import check_output, to_csv, with_required_suffix, write_output
 
-    kind = "a table of predictions"
+    kind, is_coco = "a table of predictions", out is not None and out.suffix.lower() == ".json"
     if out:
-        check_output(out := with_required_suffix(out, ".csv"), kind, overwrite)
+        check_output(
+            out := with_required_suffix(out, ".json" if is_coco else ".csv"), kind, overwrite
+        )
     _import_torch()
     from fgnb.model import load
 
-    failures = None
-    try:
-        table = load(run, device, precision, views, threshold, method).predict(
-            photos, top_k, draw, overwrite
+    model, failures = load(run, device, precision, views, threshold, method), None
+    if is_coco and not model.predictor.task.boxed:
+        raise UserError(
+            f"Only a detector writes COCO JSON. The name must end in .csv, unlike '{out}'."
         )
+    try:
+        table = model.predict(photos, top_k, draw, overwrite)
     except UnreadablePhotos as error:
         if error.table.empty:
             raise
         table, failures = error.table, error
     text = to_csv(table.drop(columns="regions").round(4))
-    if out:
+    if out and is_coco:
+        model.save_coco(table, out, overwrite)
+    elif out:
         mark = "\ufeff" * (not text.isascii())  # which Excel needs
         write_output(out, mark + text, kind, overwrite)
     else:

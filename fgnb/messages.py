@@ -8,6 +8,7 @@ __all__ = [
     "UnreadablePhotos",
     "unknown",
     "list_some",
+    "summarise_failures",
     "is_secondary_rank",
     "progress",
     "say",
@@ -41,7 +42,7 @@ class UnreadablePhotos(UserError):
         self.failures, self.table = failures, table
 
     def __str__(self) -> str:
-        return "\n".join(self.failures.values())
+        return summarise_failures(list(self.failures.values()))
 
 
 # %% ../nbs/messages.ipynb #1d433d79
@@ -55,8 +56,21 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
 
 def list_some(names: Sequence[object], limit: int = 5) -> str:
     """The first few names, and how many more there are."""
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(map(str, names[:limit])) + more
+
+
+# %% ../nbs/messages.ipynb #29b30750
+def summarise_failures(failures: Sequence[str], kind: str = "photos") -> str:
+    """Messages that end in ": reason", one to a line if they are few, and otherwise by reason."""
+    if len(failures) <= 8:
+        return "\n".join(failures)
+    by_reason: dict[str, list[str]] = {}
+    for failure in failures:
+        by_reason.setdefault(failure.rpartition(": ")[2], []).append(failure)
+    commonest = sorted(by_reason.values(), key=len, reverse=True)[:4]
+    lines = (each[0] + f" Likewise {len(each) - 1:,} more." * (len(each) > 1) for each in commonest)
+    return "\n".join([f"{len(failures):,} {kind} cannot be read.", *lines])
 
 
 # %% ../nbs/messages.ipynb #f4975b12

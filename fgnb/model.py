@@ -6,6 +6,7 @@
 __all__ = ["Model", "load"]
 
 # %% ../nbs/model.ipynb #cf55c745
+import os
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from io import BytesIO
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .data.finding import DRAWING_SUFFIX, PhotoInput, named_photos
-from .data.photos import Source, read_photo
+from .data.photos import Source, photo_size, prefetch, read_photo
 from .engine.acceleration import Acceleration
 from .engine.code_digest import method_digest
 from .engine.export import to_onnx
@@ -134,6 +135,24 @@ class Model:
             own = task.table_rows(row["path"], row["top_answers"] if top_k else task.answers(row))
             rows += [each | {"rank": rank} for rank, each in enumerate(own, 1)] if top_k else own
         return _table(rows, failures)
+
+    def save_coco(self, boxes: pd.DataFrame, file: str | Path, overwrite: bool = False) -> Path:
+        """Save a detector's table from `predict` as COCO JSON, for a labelling tool to import.
+
+        The photos must be files. Their names count from the deepest folder that holds them all.
+        """
+        from fgnb.data.formats.coco import to_coco  # prediction need not wait for the readers
+
+        path = with_required_suffix(file, ".json")
+        if not self.predictor.task.boxed:
+            raise UserError("Only a detector's boxes can be saved as COCO JSON. Write a .csv file.")
+        files = {name: os.path.abspath(name) for name in boxes["path"].unique()}
+        folder = os.path.commonpath([*map(os.path.dirname, files.values())] or ["."])
+        names = (Path(each).relative_to(folder).as_posix() for each in files.values())
+        photos = zip(names, prefetch(photo_size, files), strict=True)
+        text = to_coco(boxes, self.classes, dict(zip(files, photos, strict=True)))
+        write_output(path, text, "a table of predictions", overwrite)
+        return path
 
     def explanations(self, photos: PhotoInput) -> pd.DataFrame:
         """A row for each photo, with all that lies behind its answer, such as P2P-Net's parts."""

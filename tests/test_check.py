@@ -7,7 +7,9 @@ import pytest
 from conftest import AWKWARD, make_tree, voc_xml
 
 import fgnb
+from fgnb import UserError
 from fgnb.data.photos import read_photo
+from fgnb.planning import plan_run
 
 
 def test_sound_data_gets_counts_and_a_contact_sheet(birds, command, trained):
@@ -28,17 +30,52 @@ def test_every_fault_is_found_at_once(birds, tmp_path, command):
     read_photo("data/train/007/003.jpg").image.save("data/test/007/leak.png")
     shutil.copy("data/train/007/004.jpg", "data/train/007 /twin.jpg")
     printed, error = command("check", "data", "--out", "sheet.html")
-    assert error == 1 and printed.count("Problem: ") == 4 and Path("sheet.html").exists()
+    assert error == 1 and printed.count("Problem: ") == 5 and Path("sheet.html").exists()
     for fault in [
         "broken.jpg",
         "no training photo: dodo",
         "several splits: test/007/leak.png (test), train/007/003.jpg (train)",
         "different labels: train/007/004.jpg (train), train/007 /twin.jpg (train)",
         "training photos: 007  (2), dodo (0)",
-        "case or spacing: '007', '007 '",
+        "a decimal zero: '007' and '007 '",
         "1 .cr2",
     ]:
         assert fault in printed
+
+
+@pytest.mark.parametrize(
+    ("folder", "is_copy", "cause"),
+    [
+        ("Robin", False, "'Robin' and 'robin'"),
+        ("robin ", False, "'robin' and 'robin '"),
+        ("1.0", False, "'1' and '1.0'"),
+        ("wren", True, "different labels: robin/0.jpg"),
+    ],
+)
+def test_what_contradicts_itself_stops_training_as_it_stops_check(tmp_path, folder, is_copy, cause):
+    names = [f"{label}/{n}.jpg" for label in ("robin", "1") for n in range(5)]
+    data = make_tree(tmp_path / "data", *names, f"{folder}/a.jpg")
+    if is_copy:
+        shutil.copy(data / "robin/0.jpg", data / folder)
+    assert any(cause in each or "several splits" in each for each in fgnb.check(data).problems)
+    with pytest.raises(UserError, match=cause):
+        fgnb.train("baseline", data, "run")
+
+
+def test_thousands_of_missing_photos_are_one_line(tmp_path, command):
+    lists = {"images": "a/{}.jpg", "image_class_labels": "{}", "train_test_split": "1"}
+    for name, value in (lists | {"classes": "bird {}"}).items():
+        Path(f"{name}.txt").write_text("".join(f"{n} {value.format(n)}\n" for n in range(1200)))
+    _, error = command("train", "baseline", tmp_path)
+    assert f"1,200 of 1,200 photos are missing from {tmp_path / 'images' / 'a'}" in error
+    assert "\n" not in error
+
+
+def test_check_and_train_say_what_they_read(voc):
+    plan = plan_run("rarl", voc, "run", "quick", {})
+    said = [text.splitlines()[1] for text in (repr(fgnb.check(voc)), str(plan))]
+    assert said[0] == said[1] and said[0].startswith("Read from 48 XML files")
+    assert "ImageSets/Main/val.txt. The split is the data's own, and val is scored." in said[0]
 
 
 def test_boxes_are_drawn_and_checked(voc):

@@ -169,7 +169,8 @@ def test_an_official_split_stays_whole_beside_its_score_without_copies(leaky, mo
 
 @pytest.mark.parametrize("paper", ["baseline", "repmet-detector"])
 def test_map_is_also_given_without_copies(paper, voc):
-    shutil.copy(voc / "JPEGImages/000.jpg", voc / "JPEGImages/040.jpg")
+    for name in ("JPEGImages/{}.jpg", "Annotations/{}.xml"):
+        shutil.copy(voc / name.format("000"), voc / name.format("040"))
     run = fgnb.train(paper, voc, "run", **SMALL, **narrow(paper))
     assert run.metrics["map_without_copies"] == pytest.approx(fgnb.evaluate(run, voc)["map"])
 

@@ -36,7 +36,7 @@ def test_system_files_are_skipped_and_names_are_kept(tmp_path):
         (["notes.txt"], "no photos"),
         (["a/1.jpg", "b/1.jpg"], "none is left to test on"),
         (["a/1.jpg", "b/1.jpg", "loose.jpg"], "loose.jpg"),
-        (["train/a/1.jpg", "train/b/1.jpg", "test/1.jpg"], "test/1.jpg"),
+        (["train/a/1.jpg", "train/b/1.jpg", "val/1.jpg"], "val/1.jpg"),
         (["train/a/1.jpg", "train/b/1.jpg", "extra/a/1.jpg"], "extra/a/1.jpg"),
         (["train/a/1.jpg", "train/b/1.jpg", "test/c/1.jpg"], "no training photo: c"),
         (["test/a/1.jpg", "test/b/1.jpg"], "no photos to train on"),

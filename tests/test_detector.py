@@ -291,3 +291,19 @@ def test_imagenet_loc_is_read_from_its_own_files(real_data, tmp_path):
             shutil.copy(source, target)
     plan = plan_run(PAPER, tmp_path, "run", "quick", {})
     assert plan.record.data.splits == {"train": 36, "val": 12} and len(plan.record.classes) == 4
+
+
+def test_boxes_are_written_as_coco_json_and_read_back(detector_run, voc, command):
+    photos, flags = sorted(voc.glob("JPEGImages/00[0-3].jpg")), ("--top-k", 2, "--out")
+    assert not command("predict", detector_run.folder, *photos, *flags, voc / "x.json")[1]
+    table = fgnb.load(detector_run).predict(photos, top_k=2)
+    theirs = COCO(voc / "x.json")
+    assert len(theirs.imgs) == 4 and len(theirs.anns) == len(table) == 8
+    first, row = theirs.anns[1], table.iloc[0]
+    assert theirs.cats[first["category_id"]]["name"] == row["label"]
+    assert first["bbox"] == pytest.approx(
+        [row.x0, row.y0, row.x1 - row.x0, row.y1 - row.y0], abs=0.01
+    )
+    boxes = [each.box for found in open_data(voc / "x.json").table["objects"] for each in found]
+    assert sum(boxes, []) == pytest.approx(table[["x0", "y0", "x1", "y1"]].values.ravel(), abs=0.02)
+    assert "x.json" not in open_data(voc).source

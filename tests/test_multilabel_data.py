@@ -58,7 +58,7 @@ def test_voc_from_an_annotation_tool_has_no_lists(voc):
     (voc / "JPEGImages" / "000.jpg").rename(voc / "JPEGImages" / "000.JPEG")
     records = prepare_splits(open_data(voc))
     assert len(records) == 47 and set(sizes(records)) == {"train", "test"}
-    assert "1 without an XML file" in records.about
+    assert "no label are left out: 1." in records.about
 
 
 def test_a_labelled_test_split_puts_val_into_training(voc):
@@ -104,7 +104,6 @@ def test_with_only_an_unlabelled_split_nothing_is_scored_or_trained(coco, scene_
         ("Annotations/040.xml", "<xmin>", "<xmin>x", "xmin: Input should be a valid number"),
         ("Annotations/007.xml", "name>", "title>", "name: Field required"),
         ("Annotations/007.xml", "annotation>", "html>", "no <annotation>"),
-        ("Annotations/007.xml", None, None, "No such file"),
         ("JPEGImages/040.jpg", None, None, "not in"),
         (VAL, "}]}", "", "Invalid JSON"),
         (VAL, '"images"', '"photos"', "images: Field required"),
@@ -123,6 +122,12 @@ def test_what_is_broken_is_named_before_training(voc, coco, tmp_path, file, old,
     with pytest.raises(UserError, match=cause) as error:
         fgnb.train("rarl", root, "run", **TINY)
     assert (root / file).name in str(error.value) and not (tmp_path / "run").exists()
+
+
+def test_a_listed_photo_needs_its_xml_file(voc):
+    (voc / "Annotations" / "007.xml").unlink()
+    with pytest.raises(UserError, match="list of train: JPEGImages/007.jpg has no label"):
+        open_data(voc)
 
 
 def test_all_broken_xml_files_are_named_at_once(voc):

@@ -11,6 +11,7 @@ from PIL import Image, ImageCms, ImageOps
 
 import fgnb
 from fgnb import UserError
+from fgnb.data.finding import find_photos
 from fgnb.data.photos import Trimmed, read_photo
 from fgnb.data.toy import toy
 
@@ -93,6 +94,48 @@ def test_arrays_and_float_files_give_the_same_pixels(grey):
     opaque = np.dstack([levels, levels, levels, np.full_like(levels, 255)])
     for form in ["a.tif", levels[..., None], levels / 255, levels * np.uint16(257), opaque]:
         assert read_photo(form).image.tobytes() == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [("uint16", 1), ("uint16", 4), ("uint16", 16), ("uint16", 64), ("uint16", 256)]
+    + [("int32", 1), ("int32", 16), ("int32", 256), ("float32", 1), ("float32", 1 / 255)],
+)
+def test_deep_files_in_any_usual_range(grey, dtype, scale):
+    Image.fromarray((np.asarray(grey, float) * scale).astype(dtype)).save("a.tif")
+    assert read_photo("a.tif").image.tobytes() == grey.convert("RGB").tobytes()
+
+
+@pytest.mark.parametrize(
+    "values",
+    [np.int32([0, 2**30]), np.int32([-1000, 400]), np.float32([0, 4095]), np.float32([0, 7])]
+    + [np.float32([0, np.nan])],
+)
+def test_values_that_are_no_brightness_are_refused(values):
+    Image.fromarray(values[None]).save("a.tif")
+    with pytest.raises(UserError, match="a.tif: its values are from"):
+        read_photo("a.tif")
+
+
+def test_12_bit_colour_is_refused_since_pillow_drops_its_low_bytes():
+    def read(level):
+        chunks = [b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0)]
+        chunks += [b"IDAT" + zlib.compress(struct.pack(">B3H", 0, level, 0, 0)), b"IEND"]
+        body = b"".join((len(x) - 4).to_bytes(4) + x + zlib.crc32(x).to_bytes(4) for x in chunks)
+        Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + body)
+        return read_photo("a.png").image.getpixel((0, 0))
+
+    assert read(65535) == (255, 0, 0)
+    with pytest.raises(UserError, match="12 bits or fewer"):
+        read(4095)
+
+
+@pytest.mark.parametrize("suffix", ["ppm", "PGM", "jp2", "tga", "pcx"])
+def test_any_format_that_pillow_reads_is_a_photo(grey, suffix, tmp_path):
+    grey.save(f"a.{suffix}")
+    Path("weights.h5").touch()
+    assert find_photos(tmp_path) == [f"a.{suffix}"]
+    assert read_photo(f"a.{suffix}").image.tobytes() == grey.convert("RGB").tobytes()
 
 
 def test_a_large_jpeg_is_decoded_small():

@@ -84,7 +84,8 @@ def test_a_workbook(sheet):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (CLEAN.replace("label", "species"), "no header row with the columns path and label"),
+        (CLEAN.replace("label", "Art").replace("\n", ",x\n"), "not clear which column"),
+        ("Foto,Art\nx,007", "no header row with the columns path and label"),
         (CLEAN.replace("split", "Label"), "several columns called label"),
         ("path,label\n", "no rows"),
         (CLEAN.replace("NA", "gull, herring"), "row 3 has more cells"),
@@ -93,7 +94,9 @@ def test_a_workbook(sheet):
         (CLEAN.replace("day 1/a.jpg", ""), "row 2: the path is empty"),
         (CLEAN.replace("test", ""), "row 4: the split must be"),
         (CLEAN + "day 1/a.jpg,007,test", "row 2, 5: one photo is in several splits"),
-        (CLEAN.replace(".jpg", ".png"), "day 1/a.png, day 1/ä.png, day 2/c.png"),
+        (CLEAN.replace(".jpg", "2.jpg"), "day 1/a2.jpg, day 1/ä2.jpg, day 2/c2.jpg"),
+        (CLEAN.replace("day 2/c", "day 2/a"), "not in .*: day 2/a.jpg"),
+        (CLEAN.replace("day 2/c", "day 3/a"), "not in .*: day 3/a.jpg"),
         (BOXES + "day 1/a.jpg;a;1;2;3;", "row 2: a box needs four numbers"),
         (BOXES + "day 1/a.jpg;;1;2;3;4", "row 2: a box needs a label"),
         (BOXES + "day 1/a.jpg;a;1;2;1,250;4", "decimals or thousands"),
@@ -105,6 +108,42 @@ def test_a_workbook(sheet):
 def test_what_is_unclear_is_named(sheet, text, cause):
     with pytest.raises(UserError, match=cause):
         sheet(text)
+
+
+@pytest.mark.parametrize("mark", [", ", ";", "|", " ", "/"])
+def test_several_labels_in_a_cell_are_never_a_class(sheet, mark):
+    with pytest.raises(UserError, match="row 4: .* looks like several labels"):
+        sheet(CLEAN.replace("=鳥", f'"NA{mark}007"'))
+    cut = open_data(f"mine/labels.csv?separator={mark.strip() or mark}")
+    assert cut.table["labels"].tolist() == [["007"], ["NA"], ["007", "NA"]]
+    assert f"NA{mark}007" in open_data("mine/labels.csv?separator=none").classes
+
+
+def test_a_label_may_have_a_comma_or_be_a_saved_list(sheet):
+    text = CLEAN.replace("007", '"gull, herring"').replace("NA", '"gull, common"')
+    assert sheet(text).classes == ["=鳥", "gull, common", "gull, herring"]
+    assert sheet(CLEAN.replace("007", "\"['a', 'b']\"")).table["labels"][0] == ["a", "b"]
+
+
+def test_the_user_names_the_columns(sheet):
+    sheet(CLEAN)
+    rows = CLEAN.replace("\n", ",x\n").replace("path,label,split,x", "Foto,Art,Teil,label")
+    Path("mine/labels.csv").write_text(rows, "utf-8")
+    for data in ("mine/labels.csv", "mine"):
+        assert open_data(f"{data}?path=foto&label=Art&split=Teil").table.values.tolist() == EXPECTED
+    for option, cause in [("label=Sorte", "no column 'Sorte'"), ("lable=Art", "mean 'label'")]:
+        with pytest.raises(UserError, match=cause):
+            open_data(f"mine/labels.csv?{option}")
+
+
+def test_a_number_that_excel_may_have_shortened_is_no_label(sheet):
+    book = openpyxl.Workbook()
+    for row in [["path", "label"], ["day 1/a.jpg", 1.1], ["day 2/c.jpg", 1.10]]:
+        book.active.append(row)
+    book.save("mine/labels.xlsx")
+    with pytest.raises(UserError, match="row 2, the label is the number 1.1, .* from 1.10"):
+        open_data("mine/labels.xlsx")
+    assert sheet(CLEAN.replace("007", "1.1").replace("NA", "1.10")).classes[:2] == ["1.1", "1.10"]
 
 
 def test_a_legacy_code_page_is_named(sheet):

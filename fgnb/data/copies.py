@@ -8,6 +8,7 @@ __all__ = [
     "fingerprint",
     "identify",
     "drop_unreadable",
+    "describe_failures",
     "require_readable",
     "group_copies",
     "with_groups",
@@ -15,6 +16,7 @@ __all__ = [
 
 # %% ../../nbs/data/copies.ipynb #a41e94b3
 import json
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
@@ -28,7 +30,7 @@ from . import near_copies
 from .photos import map_catching_errors, photo_size, read_photo
 from .records import Records
 from ..files import digest
-from ..messages import UserError
+from ..messages import UserError, list_some, summarise_failures
 
 
 def fingerprint(records: Records, label_columns: list[str]) -> str:
@@ -67,12 +69,26 @@ def drop_unreadable(records: Records) -> tuple[Records, list[str]]:
     return replace(records, table=table.assign(**found)), failures
 
 
+def describe_failures(records: Records, failures: list[str]) -> str:
+    """A few lines about all of the photos that cannot be read."""
+    missing = [file for file in records.files if not os.path.exists(file)]
+    if len(missing) < max(len(failures) / 2, 2):
+        return summarise_failures(failures)
+    folder = Path(os.path.commonpath([file.parent for file in missing]))
+    names = list_some([file.relative_to(folder) for file in missing], 3)
+    others = len(failures) - len(missing)
+    return (
+        f"{len(missing):,} of {len(records):,} photos are missing from {folder}: {names}. They may "
+        "have been moved, or be in an archive that is still to be unpacked there."
+    ) + f" Another {others:,} cannot be read." * bool(others)
+
+
 def require_readable(records: Records) -> Records:
-    """The same, but one error names all photos that cannot be read."""
-    records, failures = drop_unreadable(records)
+    """The readable photos' records, or one error about those that are not."""
+    readable, failures = drop_unreadable(records)
     if failures:
-        raise UserError("\n".join(failures))
-    return records
+        raise UserError(describe_failures(records, failures))
+    return readable
 
 
 # %% ../../nbs/data/copies.ipynb #d623802e

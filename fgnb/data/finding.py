@@ -17,6 +17,7 @@ __all__ = [
 # %% ../../nbs/data/finding.ipynb #d4592cbd
 import os
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -26,10 +27,8 @@ from PIL import Image
 from .photos import Named, Source, read_photo
 from ..messages import UserError
 
-_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
-    *(".avif", ".heic", ".heif"),
-)
+# Pillow recognises these, but cannot decode them by itself.
+_NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
 DRAWING_SUFFIX = ".regions.png"  # of the pictures that `predict` draws
 _SYSTEM_FILES = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "lost+found", "#recycle"}
 _SYSTEM_FILES |= {"$recycle.bin", "system volume information"}
@@ -46,8 +45,17 @@ def photo_cache() -> Path:
     return platformdirs.user_cache_path("fgnb") / "datasets"
 
 
+@cache
+def _suffixes() -> set[str]:
+    formats = Image.registered_extensions()
+    readable = {
+        suffix for suffix, kind in formats.items() if kind in Image.OPEN.keys() - _NOT_DECODED
+    }
+    return readable | {".mpo", ".heic", ".heif"}  # a HEIC without its decoder is to be reported
+
+
 def is_photo(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
+    return name[name.rfind(".") :].lower() in _suffixes()
 
 
 def walk(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[str]:

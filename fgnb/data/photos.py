@@ -17,6 +17,7 @@ __all__ = [
     "map_catching_errors",
     "raise_failures",
     "photo_size",
+    "read_header",
 ]
 
 # %% ../../nbs/data/photos.ipynb #13e13956
@@ -36,7 +37,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from ..messages import UserError, progress
+from ..messages import UserError, progress, summarise_failures
 
 _PIXEL_LIMIT = 500_000_000
 _DECODED_LIMIT = 210_000_000  # of pixels in memory, at four bytes each
@@ -82,11 +83,24 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     return None
 
 
+def _to_8_bits(levels: np.ndarray) -> np.ndarray:
+    low, high = float(levels.min()), float(levels.max())
+    if levels.dtype.kind != "f" and low >= 0 and high < 2**16:
+        bits = next(bits for bits in (8, 10, 12, 14, 16) if high < 2**bits)
+        return (levels >> bits - 8).astype(np.uint8)
+    white = 1 if high < 16 else 255
+    if not -0.25 * white <= low <= high <= 1.25 * white:  # resampling overshoots
+        raise ValueError(
+            f"its values are from {low:.6g} to {high:.6g}, and nothing says which is white. "
+            "Save it with 8 or 16 bits"
+        )
+    return np.rint(levels * (255 / white)).clip(0, 255).astype(np.uint8)
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
     if image.mode[0] in "IF":
-        levels = np.asarray(image) >> 8 if image.mode != "F" else np.rint(np.asarray(image) * 255)
-        image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
+        image = Image.fromarray(_to_8_bits(np.asarray(image)))
     if image.has_transparency_data:
         layer = image if image.mode == "RGBA" else image.convert("RGBA")
         (image := Image.new("RGB", image.size, "white")).paste(layer, mask=layer)
@@ -101,7 +115,7 @@ def _from_array(array: np.ndarray) -> Image.Image:
     if not array.size or array.ndim < 2 or array.shape[2:] not in [(), (1,), (3,), (4,)]:
         raise ValueError(f"its shape is {array.shape}, not (height, width, 1, 3 or 4 channels)")
     if array.dtype == np.uint16:
-        array = (array >> 8).astype(np.uint8)
+        array = _to_8_bits(array)
     elif array.dtype.kind in "fb" and array.min() >= 0 and array.max() <= 1:
         array = np.rint(array * 255).astype(np.uint8)
     elif array.dtype != np.uint8:
@@ -127,7 +141,10 @@ def _decode(image: Image.Image, at_least: int | None = None) -> Photo:
             f"it has {width * height // 10**6} megapixels, and only a JPEG may have more than "
             f"{_DECODED_LIMIT // 10**6}. Save it smaller, or as a JPEG"
         )
+    is_deep = image.mode[:3] == "RGB" and ";16" in str(getattr(image, "tile", ""))
     image.load()  # rotates a TIFF, whose size is given upright from the start
+    if is_deep and np.asarray(image)[..., :3].max() < 16:  # Pillow has kept only the high bytes
+        raise ValueError("its 16-bit colours use 12 bits or fewer. Save it with 8 bits")
     orientation = image.getexif().get(ExifTags.Base.Orientation)
     image = _to_rgb(image)
     if orientation in _EXIF_TRANSPOSES:
@@ -244,12 +261,21 @@ def map_catching_errors[Item, Result](
 
 
 def raise_failures[Result](outcomes: list[Result | UserError]) -> list[Result]:
-    """The outcomes, or one error that names all failures among them."""
+    """The outcomes, or one error for all failures among them."""
     if failures := [str(each) for each in outcomes if isinstance(each, UserError)]:
-        raise UserError("\n".join(failures))
+        raise UserError(summarise_failures(failures))
     return outcomes  # type: ignore
 
 
 def photo_size(photo: Source) -> tuple[int, int]:
     """A photo's width and height, at the least cost that still proves it readable."""
     return read_photo(photo, at_least=1).size
+
+
+def read_header(file: Path) -> tuple[tuple[int, int], int] | None:
+    """A photo's upright size and its EXIF orientation, or None if it cannot be opened."""
+    with suppress(Exception), open(file, "rb") as opened, Image.open(opened) as image:
+        orientation, (width, height) = image.getexif().get(ExifTags.Base.Orientation, 1), image.size
+        is_sideways = orientation in (5, 6, 7, 8) and image.format != "TIFF"
+        return (height, width) if is_sideways else (width, height), orientation
+    return None

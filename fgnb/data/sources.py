@@ -8,23 +8,20 @@ __all__ = ["FOLDERS", "SUBSETS", "Dataset", "open_data"]
 # %% ../../nbs/data/sources.ipynb #aafb97de
 import os
 from collections.abc import Mapping
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import pandas as pd
 
 from .benchmarks.layouts import BENCHMARK_LAYOUTS, CUB_FOLDER
-from .finding import is_photo, is_system_file, walk
-from .formats import cells
-from .formats.coco import read_coco
-from .formats.folders import read_folders
+from .finding import is_photo, walk
+from .formats.columns import Options
+from .formats.discovery import read_file, read_folder
 from .formats.frames import frame_rows, read_unsaved_rows
-from .formats.sheets import is_label_sheet, read_sheet, sheet_labels
-from .formats.voc import read_voc
 from .records import Records
 from .toy import scenes, toy
-from ..messages import UserError, list_some
+from ..messages import UserError, list_some, unknown
 from ..settings import paths
 
 
@@ -48,34 +45,19 @@ FOLDERS = {  # of each benchmark, within the data folder
     "imagenet-loc": "ILSVRC",
 }
 SUBSETS = ("cub40", "cub200-boxes")  # made from CUB, each in a folder of its name
-_LAYOUTS = [  # a reader, and the glob patterns that identify its layout
+_LAYOUTS = [  # a reader of its own, if it needs one, and the glob patterns that identify a layout
     *BENCHMARK_LAYOUTS,
-    (read_voc, ["Annotations", "JPEGImages"]),
-    (read_coco, ["annotations/instances_*.json"]),
-    (read_coco, ["annotations/image_info_*"]),
+    (None, ["Annotations", "JPEGImages"]),
+    (None, ["annotations/instances_*.json"]),
 ]
 
 
 # %% ../../nbs/data/sources.ipynb #7bada996
-def _read_folders_or_sheet(root: Path) -> Records:
-    files = (root / name for name in sorted(os.listdir(root)) if not is_system_file(name))
-    sheets = list(filter(is_label_sheet, files))
-    if not sheets:
-        return read_folders(root)
-    labels = set().union(*map(sheet_labels, sheets))
-    with suppress(UserError):
-        if (records := read_folders(root)).present >= labels:
-            return records
-    if len(sheets) > 1:
-        raise UserError(f"{root} holds several sheets. Give the path of one: {list_some(sheets)}.")
-    return read_sheet(*sheets)
-
-
-def _read_layout(root: Path) -> Records:
+def _read_layout(root: Path, options: Options) -> Records:
     inner = [root / name for name in [*FOLDERS.values(), "stanford_cars"]]
     for folders in ([root], {*inner, *root.glob("VOC*"), *root.glob("VOCdevkit/*")}):
         found = {
-            folder: read
+            folder: (read, patterns[0])
             for folder in sorted(folders)
             for read, patterns in _LAYOUTS[::-1]
             if all(any(folder.glob(pattern)) for pattern in patterns)
@@ -83,9 +65,11 @@ def _read_layout(root: Path) -> Records:
         if len(found) > 1:
             names = list_some(list(found))
             raise UserError(f"{root} holds several sets. Give the path of one: {names}.")
-        for folder, read in found.items():
-            return read(folder)
-    return _read_folders_or_sheet(root)
+        for folder, (read, file) in found.items():
+            if not read:
+                return read_folder(folder, options)
+            return replace(read(folder), source=f"{file} and the benchmark's other label files")
+    return read_folder(root, options)
 
 
 # %% ../../nbs/data/sources.ipynb #75860b92
@@ -104,6 +88,22 @@ def _benchmark_folder(name: str) -> Path:
     return downloaded
 
 
+def _without_options(data: str) -> tuple[str, Options]:
+    """The two parts of `labels.csv?label=species&separator=;`."""
+    path, _, query = data.rpartition("?")
+    if not path or "=" not in query or os.path.exists(data):
+        return data, {}
+    options = dict(pair.partition("=")[::2] for pair in query.split("&"))
+    for key, value in options.items():
+        if key not in (known := ("path", "label", "split", "separator", "ignore")):
+            raise unknown("option", key, known)
+        if not value:
+            raise UserError(
+                f"In '{data}', {key}= needs a value. Put quotation marks around it all."
+            )
+    return path, options
+
+
 def open_data(data: DataLike, multilabel: bool = False) -> Records:
     """The records of any kind of data. With `multilabel`, `toy` is the toy scenes."""
     if isinstance(data, pd.DataFrame):
@@ -115,15 +115,15 @@ def open_data(data: DataLike, multilabel: bool = False) -> Records:
     if data in ("toy", "toy-scenes"):
         return scenes() if multilabel or data == "toy-scenes" else toy()
     if isinstance(data, str) and data in (*FOLDERS, *SUBSETS):
-        return _read_layout(_benchmark_folder(data))
+        return _read_layout(_benchmark_folder(data), {})
+    data, options = _without_options(os.fspath(data))
     path = Path(data).expanduser()
     if path.is_file():
-        if path.suffix.lower() not in cells.SUFFIXES:
-            raise UserError(f"'{data}' is a file. A sheet of labels must be CSV, TSV or xlsx.")
-        return read_sheet(path.parent.resolve() / path.name)
-    if not str(data) or not path.is_dir():
+        return read_file(path.parent.resolve() / path.name, options)
+    if not data or not path.is_dir():
         names = ", ".join(["toy", "toy-scenes", *FOLDERS, *SUBSETS])
         raise UserError(
-            f"There is no folder '{data}'. DATA is a folder of photos, a sheet, or one of {names}."
+            f"There is no folder '{data}'. DATA is a folder of photos, a label file, or one of "
+            f"{names}."
         )
-    return _read_layout(path.resolve())
+    return _read_layout(path.resolve(), options)

@@ -140,7 +140,7 @@ class Plan:
         splits = ", ".join(f"{count:,} {split}" for split, count in record.data.splits.items())
         lines = [
             f"{self.title} on {record.data.name}: {len(record.classes)} classes, {splits}",
-            *([record.data.about] if record.data.about else []),
+            *filter(None, [self.records.source, record.data.about]),
             f"Device: {record.device} ({record.acceleration})",
             f"Recipe: {self.recipe_name}" + (f", unlike `{name}` in:" if differences else ""),
             *(

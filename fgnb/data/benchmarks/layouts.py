@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ..finding import find_photos, is_system_file
-from ..formats.folders import parsing, raise_if_missing, read_lines
+from ..formats.label_files import parsing, raise_if_missing, read_lines
 from ..formats.voc import read_annotations
 from ..records import Object, Records, table_of_objects
 from ...messages import UserError, list_some
@@ -56,10 +56,12 @@ _HEAD_KEYPOINTS = [2, 5, 6, 7, 11]  # beak, crown, forehead, left eye, right eye
 
 def _read_list(file: Path, ids: pd.Index | None = None, **columns: type) -> pd.DataFrame:
     """A label file indexed by its first column; with `ids`, exactly one row for each of them."""
+    rows = [line.split(maxsplit=len(columns)) for line in read_lines(file)]
     try:
-        table = pd.read_csv(file, sep=r"\s+", header=None, dtype=str, na_filter=False)
-        table = table.set_axis(["id", *columns], axis=1).astype({"id": int, **columns})
-    except (OSError, ValueError) as error:
+        if {len(row) for row in rows} != {1 + len(columns)}:
+            raise ValueError("some values are missing.")
+        table = pd.DataFrame(rows, columns=["id", *columns]).astype(columns)
+    except ValueError as error:
         expected = " ".join(["id", *columns])
         raise UserError(f"Cannot read {file} as lines of '{expected}': {error}") from None
     keys = ["id", "part"] if "part" in columns else ["id"]
@@ -69,7 +71,7 @@ def _read_list(file: Path, ids: pd.Index | None = None, **columns: type) -> pd.D
     if ids is None:
         return table
     if missing := list(ids.difference(table.index)):
-        raise UserError(f"{file} has no line for id {list_some(missing)}.")
+        raise UserError(f"{file} has no line for id {list_some(missing)}, which {ids.name} gives.")
     return table.loc[ids]
 
 
@@ -89,9 +91,11 @@ def _boxes(file: Path, ids: pd.Index) -> list[list[float]]:
 def _read_cub(root: Path) -> Records:
     """Records for a folder in CUB's layout, with its official split."""
     photos = _read_list(root / "images.txt", path=str)
-    ids = photos.index
-    class_ids = _read_list(root / "image_class_labels.txt", ids, class_id=int)["class_id"]
-    names = _read_list(root / "classes.txt", pd.Index(class_ids), name=str)["name"]
+    ids = photos.index.rename("images.txt")
+    class_ids = _read_list(root / "image_class_labels.txt", ids, class_id=str)["class_id"]
+    names = _read_list(
+        root / "classes.txt", pd.Index(class_ids, name="image_class_labels.txt"), name=str
+    )["name"]
     is_train = _read_list(root / "train_test_split.txt", ids, is_train=int)["is_train"]
     if not is_train.isin([0, 1]).all():
         raise UserError(f"{root / 'train_test_split.txt'} must give 1 (train) or 0 (test).")
@@ -99,7 +103,8 @@ def _read_cub(root: Path) -> Records:
     table["split"] = list(is_train.map({1: "train", 0: "test"}))
     if (file := root / "bounding_boxes.txt").exists():
         table["box"] = _boxes(file, ids)
-    if (file := root / "parts" / "part_locs.txt").exists():
+    is_nabirds = (root / "hierarchy.txt").exists()  # which numbers its parts otherwise
+    if (file := root / "parts" / "part_locs.txt").exists() and not is_nabirds:
         table["head"] = _heads(file, ids)
     return _CUB.records(root, table, root.parent.name if root.name == CUB_FOLDER else "")
 

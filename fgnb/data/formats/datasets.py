@@ -24,8 +24,8 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 from torchvision.datasets.folder import DatasetFolder, default_loader, pil_loader
 
 from ..finding import is_system_file, photo_cache
-from .folders import SPLITS
 from .frames import as_labels, frame_rows, read_unsaved_rows, reject_one_hot
+from .split_names import SPLITS
 from ..photos import Named, prefetch, read_photo
 from ..records import Records
 from ...files import digest, write_atomically

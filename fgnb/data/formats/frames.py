@@ -17,7 +17,9 @@ import numpy as np
 import pandas as pd
 
 from .cells import column_indices
-from .sheets import CORNER_COLUMNS, read_rows
+from .columns import CORNER_COLUMNS
+from .label_files import Listing, PhotoFinder
+from .sheets import read_rows
 from ..records import Records
 from ...files import with_hash_suffix
 from ...messages import UserError, list_some
@@ -91,10 +93,13 @@ def read_unsaved_rows(rows: pd.DataFrame, kind: str) -> Records:
     """Records for the result of `frame_rows`. `kind` is such as "DataFrame"."""
     if rows.empty:
         raise UserError(f"There are no labelled photos in the {kind}.")
-    records = read_rows(rows, f"the {kind}", Path.cwd())
+    finder = PhotoFinder(Listing(Path.cwd()), search=False)  # it may hold anything
+    records = read_rows(rows, f"the {kind}", finder, None if kind == "DataFrame" else "none")
     files = list(map(os.path.abspath, records.files))
     root = _common_folder(files)
     paths = [os.path.relpath(file, root).replace(os.sep, "/") for file in files]
     table = records.table.assign(path=paths).sort_values("path", ignore_index=True)
+    table = table if any(table["split"]) else table.drop(columns="split")
     name = with_hash_suffix(kind.lower(), table.values.tolist())
-    return replace(records, name=name, root=root, table=table)
+    about = f"Labelled by the {kind}. {records.about}".strip()
+    return replace(records, name=name, root=root, table=table, about=about)
