@@ -313,6 +313,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'fgnb/data/formats/columns.py'),
                                            'fgnb.data.formats.columns._header_and_body': ( 'data/formats/columns.html#_header_and_body',
                                                                                            'fgnb/data/formats/columns.py'),
+                                           'fgnb.data.formats.columns._is_about_classes': ( 'data/formats/columns.html#_is_about_classes',
+                                                                                            'fgnb/data/formats/columns.py'),
                                            'fgnb.data.formats.columns._named_columns': ( 'data/formats/columns.html#_named_columns',
                                                                                          'fgnb/data/formats/columns.py'),
                                            'fgnb.data.formats.columns._one_hot': ( 'data/formats/columns.html#_one_hot',

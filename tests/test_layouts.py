@@ -199,6 +199,11 @@ BOX = [("007", [1, 2, 9, 9])]
         (TWO, {"x.csv": ["path,label,split", "1.png,a,test"]}, "in no split.*a/2.png"),
         (TWO, {"x.csv": ["id,label", "1,c"], "y.csv": ["id,label", "1,d"]}, "several sheets"),
         (TWO, {"x.csv": ["file,age,kind", "1.png,3,c"]}, "x.csv .* not clear which column"),
+        (TWO, {"x.csv": ["file,photographer", "1.png,c"]}, "add .ignore=x.csv"),
+        (TWO, {"x.csv": ["file,label,set", "1.png,c,train", "2.png,d,other"]}, "split must be"),
+        (TWO, {"x.csv": ["file,c,d", "1.png,1,0", "2.png,,"]}, "row 3: give 0 or 1"),
+        (TWO, {"x.csv": ["file,tags", "1.png,c d", "2.png,c e"]}, "several labels joined"),
+        (["a/p1.png", "b/p2.png"], {"x.json": ['{"p1": "c", "p2": "d"}']}, "read: x.json"),
         (TWO, {"x.jsonl": ['{"file": "1.png"}', '{"file": "2.png"}']}, "does not read: x.jsonl"),
         (TWO, {"a/1.json": ['{"shapes": []}']}, "does not read: a/1.json"),
         (TWO, {"a/1.txt": ["Car 0 0 1.5 20 30"]}, "does not read: a/1.txt"),
@@ -233,6 +238,8 @@ def test_files_that_hold_no_labels_change_nothing():
     save("a/2.xml", ["<camera/>"])
     save("history.csv", ["epoch,loss", "1,0.5", "2,0.4"])
     save("sample_submission.csv", ["id,label", "1,b"])
+    save("classes.csv", ["id,name", "1,a", "2,b", "3,bullet_train", "4,test_tube"])
+    save("seen.csv", ["file,day,kind", "1.png,Monday,a", "3.png,Friday,b"])
     save("mine.csv", ["file,age,kind", "1.png,3,c"])
     assert open_data("data?ignore=mine.csv").table.equals(before) and len(before) == 5
 
@@ -241,6 +248,19 @@ def test_an_unlabelled_test_folder_is_passed_over_and_that_is_said(tmp_path):
     names = [f"train/{label}/{n}.jpg" for label in "ab" for n in range(5)]
     records = prepare_splits(open_data(make_tree(tmp_path, *names, "test/1.jpg")))
     assert sorted(records.table["path"]) == names and "test split has no labels" in records.about
+
+
+def test_a_competitions_folder():
+    for path in ["train_images/1.png", "train_images/2.png", "test_images/1.png", "masks/2.png"]:
+        save(path)
+    save("train.csv", ["image_id,label", "1,c", "2,d"])
+    save("test.csv", ["image_id", "1"])
+    records = open_data("data")
+    assert records.table.values.tolist() == [
+        ["train_images/1.png", "c"],
+        ["train_images/2.png", "d"],
+    ]
+    assert records.unlabelled == ("test",)
 
 
 def test_class_folders_for_one_split_and_a_sheet_for_another():

@@ -24,6 +24,7 @@ from fgnb.data.formats.folders import (
 )
 from .label_files import Listing, parsing, stem
 from .sheets import read_sheets
+from .split_names import split_of_file
 from .voc import name_voc, read_voc
 from .yolo import read_yolo
 from ..records import Records
@@ -48,7 +49,8 @@ def _looks_like_labels(listing: Listing, path: str) -> bool:
         return bool(_ANNOTATION.search(text))
     pieces = re.split(r"""[\n\t,;"'<>|]""", text)
     names = (name for piece in pieces for name in (piece.strip(), *piece.split()))
-    return len({name for name in names if is_photo(name) and listing.has_stem(name)}) > 1
+    likely = (x for x in names if is_photo(x) or re.search(r"[a-zA-Z]\w*\d|\d\w*[a-zA-Z]", x[:100]))
+    return len(set(filter(listing.has_stem, likely))) > 1  # a word or a number may be chance
 
 
 def _refuse_unread(listing: Listing) -> None:
@@ -145,4 +147,9 @@ def read_file(file: Path, options: Options) -> Records:
             f"{file} has no header row with the columns path and label, and names no photo in "
             f"{root}. Name its columns by adding ?path=COLUMN&label=COLUMN to its path."
         )
-    return with_folder_splits(records)
+    records = with_folder_splits(records)
+    beside = [x.name for x in file.parent.glob(f"*{file.suffix}") if split_of_file(x.name) == "val"]
+    if beside and split_of_file(file.name) == "train" and "split" not in records.table:
+        note = f"{beside[0]} beside it is not read: to score on that, give their folder."
+        return replace(records, about=f"{records.about} {note}".strip())
+    return records

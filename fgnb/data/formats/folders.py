@@ -51,7 +51,11 @@ def _meanings(folders: set[str]) -> dict[str, tuple[str, list[str]]]:
     classes = {name for _, names in plain.values() for name in names[:1]}
     if plain and len({splits[path[-1]] for path in groups}) < 2:
         for path, below in list(groups.items()):
-            is_vehicle = path[0].lower() == "train" and len(classes) > 1 and not any(below.values())
+            is_vehicle = (
+                path[0].lower() == "train"
+                and len(classes - _NO_CLASS) > 1
+                and not any(below.values())
+            )
             if is_vehicle or (len(path) > 1 and path[0] in classes):
                 plain |= {folder: ("", parts[folder]) for folder in groups.pop(path)}
     shared = len(os.path.commonprefix([path[:-1] for path in groups]))
@@ -210,6 +214,9 @@ def _with_lists(records: Records, listing: Listing) -> Records:
             raise UserError(f"In {listing.root}, in the list of {split}: {list_some(lacking)}.")
         else:
             rows += [(path, split) for path in dict.fromkeys(photos.values()) if path]
+    records = replace(records, unlabelled=(*records.unlabelled, *unlabelled))
+    if not rows and "train" not in unlabelled:
+        return records
     if clashes := [path for path, split in rows if known[path] not in ("", split)]:
         raise UserError(
             f"In {listing.root}, {list_some(used)} and {records.source} disagree on the split of "
@@ -222,8 +229,7 @@ def _with_lists(records: Records, listing: Listing) -> Records:
         about = f"{about} {len(unlisted):,} labelled photos are in no list, and are left out."
     table = table.loc[[path for path, _ in rows]].assign(split=[split for _, split in rows])
     source = f"{records.source}, and the lists {list_some(used)}"
-    records = replace(records, table=table.reset_index(), about=about.strip(), source=source)
-    return replace(records, unlabelled=(*records.unlabelled, *unlabelled))
+    return replace(records, table=table.reset_index(), about=about.strip(), source=source)
 
 
 # %% ../../../nbs/data/formats/folders.ipynb #91130006

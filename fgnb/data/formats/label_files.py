@@ -30,7 +30,7 @@ from typing import Annotated, NamedTuple
 from pydantic import AfterValidator, StringConstraints, ValidationError
 
 from ..finding import is_photo, walk
-from .split_names import split_of_file
+from .split_names import PHOTO_WORDS, split_of_file
 from ...files import read_text
 from ...messages import UserError, list_some, summarise_failures
 
@@ -68,10 +68,10 @@ def read_each[Content](
     read: Callable[[str], Content | None], folder: Path, paths: Iterable[str]
 ) -> dict[str, Content]:
     """What `read` makes of each file, unless that is None. One error sums up those that fail."""
-    found, failures = {}, []
+    found, failures, root = {}, [], str(folder)
     for path in paths:
         try:
-            with parsing(f"{folder}/{path}") as file:
+            with parsing(f"{root}/{path}") as file:
                 if (content := read(file)) is not None:
                     found[path] = content
         except UserError as error:
@@ -193,10 +193,11 @@ class PhotoFinder:
         if len(found) < 2:
             return found
 
-        def closeness(path: str) -> tuple[int, bool, bool]:
+        def closeness(path: str) -> tuple[int, bool, bool, bool]:
             *folders, own = casefold(path).split("/")
             in_split = bool(split) and split_of_file(f"{path.rpartition('/')[0]}.") == split
-            return len(set(folders).intersection(folder.split("/"))), in_split, own == name
+            shared = len(set(folders).intersection(folder.split("/")))
+            return shared, in_split, own == name, not PHOTO_WORDS.isdisjoint(folders)
 
         best = max(map(closeness, found))
         return [path for path in found if closeness(path) == best]
@@ -204,16 +205,19 @@ class PhotoFinder:
     def matches(self, listed: Listed) -> tuple[list[str], bool]:
         """The photos that could be meant, and whether they were found by path."""
         name = listed.name.replace("\\", "/")
-        found = self._by_path(name, listed.near)
-        if not self.search or any(map(is_photo, found)):
+        if (is_photo(name) or not self.search) and (found := self._by_path(name, listed.near)):
             return found, True
-        return self._by_name(name, listed.near, listed.split) or found, False
+        found = self._by_name(name, listed.near, listed.split) if self.search else []
+        return found or self._by_path(name, listed.near), False  # a photo may lack its suffix
 
     def find(self, listed: Sequence[Listed], source: Path | str) -> list[str]:
         """The path of each photo. One error names those that are missing or ambiguous."""
         matches = {each: self.matches(each) for each in dict.fromkeys(listed)}
         if unclear := [" and ".join(found[:2]) for found, _ in matches.values() if len(found) > 1]:
-            raise UserError(f"In {source}, one name could mean either of {list_some(unclear)}.")
+            raise UserError(
+                f"{source} gives a name that could mean either of {list_some(unclear, 3)}. "
+                "Give whole paths, or add ?ignore=FOLDER to the data's path."
+            )
         owners: dict[str, str] = {}
         missing = []
         for each in sorted(matches, key=lambda each: not matches[each][1]):

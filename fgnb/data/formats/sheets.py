@@ -9,6 +9,7 @@ __all__ = ["read_rows", "read_sheets"]
 import ast
 import re
 import unicodedata
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ import pandas as pd
 
 from ..boxes import Size
 from .cells import SUFFIXES
-from .columns import CORNER_COLUMNS, CORNERS, Options, read_columns
+from .columns import CORNER_COLUMNS, CORNERS, ONE_HOT, Options, read_columns
 from .folders import folder_table
 from .label_files import Listed, Listing, PhotoFinder, casefold, stem
 from .split_names import SPLITS, split_of_file
@@ -68,12 +69,17 @@ def _cut(cell: str, separator: str | None) -> list[str]:
 
 
 def _reject_joined(source: Path | str, labels: pd.Series, are_tags: bool) -> None:
-    known = {casefold(label) for label in labels.unique()}
-    for label in labels.unique():
-        for mark in ",;|/+& ":
-            parts = [part.strip() for part in casefold(label).split(mark) if part.strip()]
-            are_known = [part in known for part in parts]
-            if len(parts) > 1 and (any if mark in ",;|" or are_tags else all)(are_known):
+    known = {label: casefold(label) for label in labels.unique()}
+    whole = set(known.values())
+    for mark in ",;|/+& ":
+        cut = {label: {*map(str.strip, x.split(mark))} - {""} for label, x in known.items()}
+        uses = Counter(part for parts in cut.values() for part in parts)
+        for label, parts in cut.items():
+            if mark in ";|" or are_tags:
+                is_joined = any(uses[part] > 1 for part in parts)
+            else:
+                is_joined = bool(parts & whole) if mark == "," else parts <= whole
+            if is_joined and len(parts) > 1:
                 problem = f"'{label}' looks like several labels joined by '{mark}'. {_ADVICE}"
                 _reject_rows(source, labels.index[labels == label][:1], problem)
 
@@ -87,7 +93,7 @@ def _one_label_each(source: Path | str, rows: pd.DataFrame, separator: str | Non
     }
     rows = rows.assign(label=[labels[cell] for cell in rows["label"]]).explode("label")
     if separator is None:
-        _reject_joined(source, rows["label"], "tags" in rows)
+        _reject_joined(source, rows["label"], any(rows["heading"] == "tags"))
     return rows
 
 
@@ -138,7 +144,7 @@ def _photos(source: Path | str, rows: pd.DataFrame, boxed: bool) -> pd.DataFrame
     if all(len(names) == 1 for names in labels):
         table["label"] = [names[0] for names in labels]
     else:
-        if not boxed and "one_hot" not in rows and max(map(len, labels)) < 2:
+        if not boxed and not any(rows["heading"] == ONE_HOT) and max(map(len, labels)) < 2:
             _reject_rows(source, rows.index[rows["label"] == ""], "give a label, or remove the row")
         table = table.assign(labels=labels, ignored=[[]] * len(table))
     table["split"] = table["path"].map(rows.groupby("path")["split"].first())
@@ -158,7 +164,7 @@ def read_rows(
     A column `sheet` may say where each row's file lies within the data.
     """
     _reject_rows(source, rows.index[rows["path"] == ""], "the path is empty")
-    rows = rows.assign(split=rows.get("split", ""), sheet=rows.get("sheet", ""))
+    rows = rows.assign(**{key: rows.get(key, "") for key in ("split", "sheet", "heading")})
     places = {file: (file.rpartition("/")[0], split_of_file(file)) for file in set(rows["sheet"])}
     listed = [
         Listed(_unescape(path), places[file][0], SPLITS.get(split.lower(), places[file][1]))
@@ -171,7 +177,7 @@ def read_rows(
         is_twice = rows.groupby("path")["sheet"].transform("nunique") > 1
         problem = "one photo is in several sheets. Give the path of one, or add ?ignore=FILE"
         _reject_rows(source, rows.index[is_twice][:3], problem)
-    rows = _one_label_each(source, rows, "none" if "one_hot" in rows else separator)
+    rows = _one_label_each(source, rows, "none" if all(rows["heading"] == ONE_HOT) else separator)
     if any(rows["split"]):
         rows["split"] = _splits(source, rows)
     rows["box"] = _boxes(source, rows)

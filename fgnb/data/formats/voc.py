@@ -8,6 +8,7 @@ __all__ = ["read_annotations", "read_voc", "name_voc"]
 # %% ../../../nbs/data/formats/voc.ipynb #a1be470d
 import re
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -106,14 +107,15 @@ def read_voc(listing: Listing) -> Records | None:
         return None
     listing.unread -= set(found)
     source = f"{len(found):,} XML files of VOC's kind, such as {next(iter(found))}"
-    listed = {}
+    listed, split_of = {}, cache(split_of_file)
     for path, each in found.items():
         near, name = path.rpartition("/")[0], stem(path)
         if not listing.has_stem(name):
             name = each.filename if listing.has_stem(each.filename) else f"{name}.jpg"
-        if each.objects or listing.has_stem(name):
-            listed[path] = Listed(name, near, split_of_file(f"{near}."))
-    paths = PhotoFinder(listing).find(list(listed.values()), f"The XML in {listing.root}")
+            if not (each.objects or listing.has_stem(name)):
+                continue
+        listed[path] = Listed(name, near, split_of(f"{near}."))
+    paths = PhotoFinder(listing).find(list(listed.values()), "The XML")
     rows = [
         (path, each.split, found[file].objects, found[file].size)
         for path, (file, each) in zip(paths, listed.items(), strict=True)

@@ -102,7 +102,7 @@ def _photos_at(listing: Listing, place: str, split: str) -> list[str]:
                 raise UserError(f"{end} lists missing or ambiguous photos: {list_some(lacking)}.")
             return list(filter(None, photos.values()))
         if found := [path for path in listing.photos if f"/{end}/" in f"/{path}"]:
-            return found
+            return [path for path in found if path.startswith(f"{end}/")] or found
         if split_of_file(f"{end.partition('/')[0]}."):
             break  # a shorter end would be some other split's
     return []
@@ -115,7 +115,7 @@ def _splits(listing: Listing, config: _Config) -> dict[str, str]:
         places = config.splits.get(split, [])
         places = [places] if isinstance(places, str) else places
         photos = {path for place in places for path in _photos_at(listing, place, split)}
-        if (twice := photos & splits.keys()) and twice != photos:
+        if (twice := photos & splits.keys()) and photos != splits.keys():
             names = list_some(sorted(twice))
             raise UserError(f"In {listing.root}, these photos are in several splits: {names}.")
         splits |= dict.fromkeys(photos - twice, split)
@@ -145,7 +145,7 @@ def read_yolo(listing: Listing, file: str = "") -> Records | None:
     )
     source = f"{file} and {len(found):,} text files of YOLO's kind, such as {example}"
     listed = [Listed(stem(path), path.rpartition("/")[0]) for path in found]
-    paths = PhotoFinder(listing).find(listed, f"The YOLO text in {root}")
+    paths = PhotoFinder(listing).find(listed, "The YOLO text")
     rows = list(zip(paths, found.values(), strict=True))
     by_split = [] if splits else split_lists(listing).items()
     in_lists = (listed_photos(listing, lists, split).values() for split, lists in by_split)
