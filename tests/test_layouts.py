@@ -203,11 +203,12 @@ BOX = [("007", [1, 2, 9, 9])]
         (TWO, {"x.csv": ["file,label,set", "1.png,c,train", "2.png,d,other"]}, "split must be"),
         (TWO, {"x.csv": ["file,c,d", "1.png,1,0", "2.png,,"]}, "row 3: give 0 or 1"),
         (TWO, {"x.csv": ["file,tags", "1.png,c d", "2.png,c e"]}, "several labels joined"),
-        (["a/p1.png", "b/p2.png"], {"x.json": ['{"p1": "c", "p2": "d"}']}, "read: x.json"),
-        (TWO, {"x.jsonl": ['{"file": "1.png"}', '{"file": "2.png"}']}, "does not read: x.jsonl"),
-        (TWO, {"a/1.json": ['{"shapes": []}']}, "does not read: a/1.json"),
-        (TWO, {"a/1.txt": ["Car 0 0 1.5 20 30"]}, "does not read: a/1.txt"),
-        (TWO, {"labels.xls": [""]}, "does not read: labels.xls"),
+        (["a/p1.png", "b/p2.png"], {"x.json": ['{"p1": "c", "p2": "d"}']}, "understand: x.json"),
+        (TWO, {"x.jsonl": ['{"file": "1.png"}', '{"file": "2.png"}']}, "understand: x.jsonl"),
+        (TWO, {"a/1.json": ['{"shapes": []}']}, "understand: a/1.json"),
+        (TWO, {"a/1.txt": ["Car 0 0 1.5 20 30"]}, "understand: a/1.txt"),
+        (["d1/1.png", "d2/2.png"], {"labels.csv": ["id,kind", "7,c"]}, "understand: labels.csv"),
+        (TWO, {"labels.xls": [""]}, "understand: labels.xls"),
         (TWO, {"a/1.txt": [*yolo(BOX)]}, "a/1.txt, but no data.yaml"),
         (TWO, {"a/1.txt": ["7 .5 .5 .1 .1"], "classes.txt": ["c"]}, "1.txt: it has the class 7"),
         (TWO, {"a/1.txt": ["0 20 20 9 9"], "classes.txt": ["c"]}, "1.txt: .* not in fractions"),
@@ -248,6 +249,16 @@ def test_an_unlabelled_test_folder_is_passed_over_and_that_is_said(tmp_path):
     names = [f"train/{label}/{n}.jpg" for label in "ab" for n in range(5)]
     records = prepare_splits(open_data(make_tree(tmp_path, *names, "test/1.jpg")))
     assert sorted(records.table["path"]) == names and "test split has no labels" in records.about
+
+
+@pytest.mark.parametrize(
+    ("yes", "no"), [("1.0", "0.0"), ("TRUE", "False"), ("1E+00", "0"), ("1", "")]
+)
+def test_a_column_for_each_class_beside_another(yes, no):
+    for path in TWO:
+        save(path)
+    save("x.csv", ["file,c,note,d", f"1.png,{yes},dim,{no}", f"3.png,{yes},,{yes}"])
+    assert open_data("data/x.csv").table["labels"].tolist() == [["c"], ["c", "d"]]
 
 
 def test_a_competitions_folder():

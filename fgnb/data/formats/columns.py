@@ -7,7 +7,8 @@ __all__ = ["CORNERS", "CORNER_COLUMNS", "ONE_HOT", "read_columns"]
 
 # %% ../../../nbs/data/formats/columns.ipynb #a6bf63c7
 from collections.abc import Iterable, Mapping
-from functools import partial
+from contextlib import suppress
+from functools import lru_cache, partial
 from pathlib import Path
 
 import pandas as pd
@@ -26,8 +27,6 @@ _IDS = "imageid imgid id name".split()  # which a table of classes has too
 _LABELS = "labels class classes classname category tag tags target choice species breed".split()
 _LABEL_IDS = "classid labelid categoryid".split()
 _SPLIT_HEADINGS = "set subset dataset partition phase usage".split()
-_FLAGS = dict.fromkeys(["1", "1.0", "true", "yes"], True)
-_FLAGS |= dict.fromkeys(["0", "0.0", "false", "no"], False)
 _SPLIT_FLAGS = {  # the split where the cell is true, and where it is false
     **dict.fromkeys(["isvalid", "isval", "isvalidation"], ("val", "train")),
     **dict.fromkeys(["istrain", "istraining", "istrainingimg"], ("train", "test")),
@@ -116,10 +115,28 @@ def _roles(
 
 
 # %% ../../../nbs/data/formats/columns.ipynb #2dc986db
+@lru_cache(256)
+def _flag(cell: str) -> bool | None:
+    """True or False for 1 or 0, in any spelling. None for anything else."""
+    with suppress(ValueError):
+        return {1.0: True, 0.0: False}.get(float(cell.replace(",", ".")))
+    return {"true": True, "yes": True, "false": False, "no": False}.get(cell.lower())
+
+
+def _class_columns(body: Rows, others: Mapping[int, set[str]]) -> list[int]:
+    """The columns of 0 and 1, unless they may be mere attributes beside a column of labels."""
+    kinds = {index: {_flag(cell) is None for cell in cells} for index, cells in others.items()}
+    found = [index for index, kind in kinds.items() if kind == {False}]
+    if len(found) < 2 or {False, True} in kinds.values():
+        return []
+    is_covered = all(any(_flag((row[i] or "").strip()) for i in found) for row in body.values())
+    return found if is_covered or {True} not in kinds.values() else []
+
+
 def _one_hot(file: Path, rows: pd.DataFrame, flags: pd.DataFrame) -> pd.DataFrame:
-    is_set = flags.map(lambda cell: _FLAGS.get(cell.lower())).reindex(rows.index)
-    if len(blank := rows.index[is_set.isna().all(axis=1)]) and is_set.eq(False).any(axis=None):
-        raise UserError(f"In {file}, row {list_some(list(blank))}: give 0 or 1, or remove the row.")
+    is_set = flags.map(_flag).reindex(rows.index)
+    if len(blank := rows.index[is_set.isna().any(axis=1)]) and is_set.eq(False).any(axis=None):
+        raise UserError(f"In {file}, row {list_some(list(blank))}: give 0 or 1 for each class.")
     names = flags.columns.to_numpy()
     labels = [[*names[row]] or [""] for row in is_set.eq(True).to_numpy()]
     return rows.assign(label=labels, heading=ONE_HOT).explode("label")
@@ -127,7 +144,7 @@ def _one_hot(file: Path, rows: pd.DataFrame, flags: pd.DataFrame) -> pd.DataFram
 
 def _split_names(cells: pd.Series, heading: str) -> pd.Series:
     if splits := _SPLIT_FLAGS.get(column_key(heading)):
-        return cells.str.lower().map(_FLAGS).map({True: splits[0], False: splits[1]}).fillna(cells)
+        return cells.map(_flag).map({True: splits[0], False: splits[1]}).fillna(cells)
     return cells
 
 
@@ -173,19 +190,21 @@ def read_columns(
     rows = select_columns(file, body, roles)
     if "split" in roles:
         rows["split"] = _split_names(rows["split"], header[roles["split"]])
-    is_one_hot = len(others) > 1 and all(cells <= _FLAGS.keys() for cells in others.values())
-    if not is_given and split_of_file(path) == "test" and not is_one_hot:
+    classes = [] if "label" in roles else _class_columns(body, others)
+    if not is_given and split_of_file(path) == "test" and not classes:
         if not any(rows.get("label", [])):
             return pd.DataFrame(), ""
     if "label" in roles:
         return rows.assign(heading=keys[roles["label"]]), _describe(header, roles, others)
-    if is_one_hot:
-        flags = select_columns(file, body, {header[index]: index for index in others})
-        return _one_hot(file, rows, flags), f"{_describe(header, roles, [])}, {ONE_HOT}"
+    if classes:
+        flags = select_columns(file, body, {header[index]: index for index in classes})
+        unused = [index for index in others if index not in classes]
+        return _one_hot(file, rows, flags), f"{ONE_HOT}, {_describe(header, roles, unused)}"
     if others or "split" not in roles:
         raise UserError(
             f"{file} lists photos, but it is not clear which column has their labels: "
             f"{list_some(header, 20)}. Name it by adding ?label=COLUMN to the data's path"
             + ("." if is_given else f", or add ?ignore={path} if none has.")
+            + " A column for each class must hold only 0 or 1." * (len(others) > 1)
         )
     return rows, _describe(header, roles, others)

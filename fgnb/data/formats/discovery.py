@@ -47,6 +47,10 @@ def _looks_like_labels(listing: Listing, path: str) -> bool:
         text = read_text(file, errors="replace")[:1_000_000]
     if listing.has_stem(stem(path)):
         return bool(_ANNOTATION.search(text))
+    if re.search(r"(labels|annotations)\.[ct]sv$", path, re.I):  # whose photos may be missing
+        folders = {photo.rpartition("/")[0].rpartition("/")[2] for photo in listing.photos}
+        if not any(name in text for name in folders - {""}):  # or else it describes the classes
+            return True
     pieces = re.split(r"""[\n\t,;"'<>|]""", text)
     names = (name for piece in pieces for name in (piece.strip(), *piece.split()))
     likely = (x for x in names if is_photo(x) or re.search(r"[a-zA-Z]\w*\d|\d\w*[a-zA-Z]", x[:100]))
@@ -60,9 +64,9 @@ def _refuse_unread(listing: Listing) -> None:
     if unread := [path for path in files if _looks_like_labels(listing, path)]:
         pattern = unread[0] if len(unread) == 1 else f"*{Path(unread[0]).suffix}"
         raise UserError(
-            f"{listing.root} has label files in a format that fgnb does not read: "
-            f"{list_some(unread, 3)}. Export them as COCO, VOC, YOLO or a CSV sheet. If they hold "
-            f"no labels, add ?ignore={pattern} to the folder's path."
+            f"{listing.root} has label files that fgnb does not understand: "
+            f"{list_some(unread, 3)}. They must be COCO, VOC, YOLO or a sheet of its photos. "
+            f"If they hold no labels, add ?ignore={pattern} to the folder's path."
         )
 
 

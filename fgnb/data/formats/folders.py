@@ -15,11 +15,11 @@ __all__ = [
 ]
 
 # %% ../../../nbs/data/formats/folders.ipynb #5df168bb
-import os
 import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import takewhile
 
 import pandas as pd
 
@@ -58,7 +58,8 @@ def _meanings(folders: set[str]) -> dict[str, tuple[str, list[str]]]:
             )
             if is_vehicle or (len(path) > 1 and path[0] in classes):
                 plain |= {folder: ("", parts[folder]) for folder in groups.pop(path)}
-    shared = len(os.path.commonprefix([path[:-1] for path in groups]))
+    levels = zip(*(path[:-1] for path in groups), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
     return plain | {
         folder: (splits[path[-1]], [*path[shared:-1], *names])
         for path, below in groups.items()
@@ -87,9 +88,12 @@ def read_folders(listing: Listing) -> Records:
     if not any(table["label"][table["split"] == "test"]):
         table = table[table["split"] != "test"]
     if not any(table["label"]):
+        unread = list_some(listing.unread_with(".csv", ".tsv", ".xlsx", ".json", ".xml", ".txt"), 3)
         raise UserError(
             f"The photos in {root} have no labels, such as {list_some(listing.photos, 3)}. They "
             "need a folder for each class, a sheet, or COCO, VOC or YOLO files."
+            + f" No labels of them were found in {unread}."
+            * bool(unread)
         )
     has_splits = any(table["split"])
     if misplaced := list(table.index[(table["label"] == "") | (table["split"] == "") & has_splits]):

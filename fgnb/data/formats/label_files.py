@@ -48,7 +48,7 @@ def parsing[File: (Path, str)](file: File) -> Iterator[File]:
         yield file
     except ValidationError as error:
         problem = error.errors()[0]
-        place = "/".join(map(str, problem["loc"]))
+        place = "/".join(str(key) for key in problem["loc"] if "[" not in str(key))
         raise UserError(f"Cannot read {file}: {place and place + ': '}{problem['msg']}.") from None
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from None

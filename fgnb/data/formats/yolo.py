@@ -65,7 +65,7 @@ class _Config(BaseModel):
 def _parse_config(file: str) -> _Config | None:
     if not file.lower().endswith((".yaml", ".yml")):
         return _Config(names=read_lines(Path(file)))
-    if not re.search("^names *:", read_text(Path(file), errors="replace"), re.M):
+    if not re.search("(^|[\r\n])names *:", read_text(Path(file), errors="replace")):
         return None
     try:
         content = yaml.load(read_text(Path(file)), yaml.BaseLoader)
