@@ -118,6 +118,10 @@ BOXED = {
     "LabelImg": ("{split}/{name}", {"{split}/{name}.xml": each_xml}),
     "XML apart": ("{split}/img/{name}", {"{split}/ann/{name}.xml": each_xml}),
     "XML and lists": ("photos/{name}", {"xml/{name}.xml": each_xml, "{split}.txt": ids}),
+    "lists of a project": (
+        "JPEGImages/{name}",
+        {"Annotations/{name}.xml": each_xml, "ImageSets/birds_{split}.txt": ids},
+    ),
     "Ultralytics": ("images/{split}/{name}", {"labels/{split}/{name}.txt": each_yolo}),
     "Roboflow's YOLO": ("{split}/images/{name}", {"{split}/labels/{name}.txt": each_yolo}),
     "CVAT's YOLO": (
@@ -204,6 +208,8 @@ BOX = [("007", [1, 2, 9, 9])]
         (TWO, {"x.csv": ["file,c,d", "1.png,1,0", "2.png,,"]}, "row 3: give 0 or 1"),
         (TWO, {"x.csv": ["file,tags", "1.png,c d", "2.png,c e"]}, "several labels joined"),
         (["a/p1.png", "b/p2.png"], {"x.json": ['{"p1": "c", "p2": "d"}']}, "understand: x.json"),
+        (TWO, {"x.csv": ["file,label", "1.png,c", "1.jpg,d"]}, "not in .*: 1.jpg"),
+        (TWO, {"x.csv": ["image,label", '1.png,"[{""x"": 5}]"']}, "row 2: the label is JSON"),
         (TWO, {"x.jsonl": ['{"file": "1.png"}', '{"file": "2.png"}']}, "understand: x.jsonl"),
         (TWO, {"a/1.json": ['{"shapes": []}']}, "understand: a/1.json"),
         (TWO, {"a/1.txt": ["Car 0 0 1.5 20 30"]}, "understand: a/1.txt"),
@@ -237,6 +243,9 @@ def test_files_that_hold_no_labels_change_nothing():
     save("a/1.json", ['{"title": "1.png", "views": 3}'])
     save("a/2.txt", ["A bird on a branch"])
     save("a/2.xml", ["<camera/>"])
+    save("notes.txt", ["Each image has a class"])
+    for name in ("run", "photos"):
+        save(f"results/run/{name}.json", ['["a/1.png", "a/2.png"]'])
     save("history.csv", ["epoch,loss", "1,0.5", "2,0.4"])
     save("sample_submission.csv", ["id,label", "1,b"])
     save("classes.csv", ["id,name", "1,a", "2,b", "3,bullet_train", "4,test_tube"])

@@ -36,6 +36,7 @@ def _find_start(file: Path, searches: Sequence[Search]) -> tuple[int, str] | Non
     for search in searches:
         for separator in ",;\t|" + " " * (file.suffix.lower() == ".txt"):
             rows = [[cell.strip().strip('"') for cell in x.split(separator)] for x in lines]
+            rows = [row if separator != " " or len(row) == 2 else [] for row in rows]  # or prose
             if (start := search(rows)) is not None:
                 return start, separator
     return None

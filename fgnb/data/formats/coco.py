@@ -64,7 +64,10 @@ class _Instances(BaseModel):
     annotations: list[_Annotation] = []
 
 
-def _parse(text: str) -> tuple[dict[str, tuple[list[Object], Size]], set[str]]:
+type _Content = tuple[dict[str, tuple[list[Object], Size]], set[str]]
+
+
+def _parse(text: str) -> _Content:
     """The objects and declared size of each photo, by its file name, and the names of classes."""
     content = _Instances.model_validate_json(text)
     images = {image.id: image for image in content.images}
@@ -83,13 +86,14 @@ def _parse(text: str) -> tuple[dict[str, tuple[list[Object], Size]], set[str]]:
 
 
 # %% ../../../nbs/data/formats/coco.ipynb #e0eda800
-def _parse_if_coco(file: str) -> tuple[dict[str, tuple[list[Object], Size]], set[str]] | None:
+def _parse_if_coco(file: str, listing: Listing) -> _Content | None:
     text = read_text(Path(file), errors="replace")
     has_keys = '"categories"' in text and '"file_name"' in text
     if not (has_keys or stem(file).startswith("instances_")):
         return None
     if _PREDICTED in text[:100]:
-        return {}, set()
+        listing.unread.discard(file.removeprefix(f"{listing.root}/"))
+        return None
     return _parse(read_text(Path(file)) if "\ufffd" in text else text)
 
 
@@ -117,9 +121,9 @@ def read_coco(listing: Listing, file: str = "") -> Records | None:
         contents = read_each(lambda name: _parse(read_text(Path(name))), listing.root, files)
     else:
         files, unlabelled = _label_files(listing)
-        contents = read_each(_parse_if_coco, listing.root, files)
+        contents = read_each(lambda name: _parse_if_coco(name, listing), listing.root, files)
         listing.unread -= set(contents)
-    if not (contents := {path: content for path, content in contents.items() if content[0]}):
+    if not contents:
         return None
     splits = {x: "" if file or listing.has_stem(stem(x)) else split_of_file(x) for x in contents}
     labelled = {splits[x] for x in contents if any(found for found, _ in contents[x][0].values())}

@@ -181,6 +181,9 @@ def read_columns(
     folders = set() if is_given else set(folder_table(listing.photos)["label"].str.lower()) - {""}
     if not is_given and ("confidence" in keys or _is_about_classes(body, folders)):
         return pd.DataFrame(), ""
+    is_test = not is_given and split_of_file(path) == "test"
+    if is_test and "label" in options and column_key(options["label"]) not in keys:
+        return pd.DataFrame(), ""
     if not body:
         raise UserError(f"{file} has no rows under its header.")
     roles, others = _roles(file, header, body, options, listing)
@@ -191,9 +194,8 @@ def read_columns(
     if "split" in roles:
         rows["split"] = _split_names(rows["split"], header[roles["split"]])
     classes = [] if "label" in roles else _class_columns(body, others)
-    if not is_given and split_of_file(path) == "test" and not classes:
-        if not any(rows.get("label", [])):
-            return pd.DataFrame(), ""
+    if is_test and not (classes or any(rows.get("label", []))):
+        return pd.DataFrame(), ""
     if "label" in roles:
         return rows.assign(heading=keys[roles["label"]]), _describe(header, roles, others)
     if classes:

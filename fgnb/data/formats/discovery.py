@@ -103,10 +103,12 @@ def read_folder(root: Path, options: Options) -> Records:
     if (root / "JPEGImages").is_dir():  # VOC has masks of the same names beside it
         listing.files = [path for path in listing.files if not path.startswith("Segmentation")]
     _refuse_broken_links(listing)
+    runs = tuple(path.removesuffix("run.json") for path in listing.unread_with("/run.json"))
     listing.unread -= {
         path
         for path in listing.unread
-        if not listing.has_stem(stem(path)) and _NO_LABELS.search(stem(path))
+        if path.startswith(runs)
+        or (_NO_LABELS.search(stem(path)) and not listing.has_stem(stem(path)))
     }
     readings: list[tuple[Records | None, Callable[[Records], Records]]] = [
         (read_coco(listing), name_coco),

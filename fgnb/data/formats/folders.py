@@ -157,13 +157,16 @@ def with_class_folders(records: Records, listing: Listing) -> Records:
 # %% ../../../nbs/data/formats/folders.ipynb #3000dc67
 def split_lists(listing: Listing) -> dict[str, list[str]]:
     """The unread files that list a split's photos, by split. `trainval` counts as one."""
+    names = {
+        path: stem(path)
+        for path in listing.unread_with(".txt", ".csv")
+        if not (listing.has_stem(stem(path)) or re.search("ImageSets/(?!Main/).*/", path))
+    }
+    splits = split_folders(names.values())
+    splits = {name: x for name, x in splits.items() if not parse_name(name)[1]} or splits
     found: dict[str, list[str]] = {}
-    for path in listing.unread_with(".txt", ".csv"):
-        name = stem(path)
-        if listing.has_stem(name) or re.search("ImageSets/(?!Main/)", path):
-            continue
-        split, others = ("trainval", ()) if name.lower() == "trainval" else parse_name(name)
-        if split and not others:
+    for path, name in names.items():
+        if split := "trainval" if re.fullmatch("train_?val", name, re.I) else splits.get(name):
             found.setdefault(split, []).append(path)
     return found
 

@@ -30,7 +30,7 @@ from typing import Annotated, NamedTuple
 from pydantic import AfterValidator, StringConstraints, ValidationError
 
 from ..finding import is_photo, walk
-from .split_names import PHOTO_WORDS, split_of_file
+from .split_names import PHOTO_WORDS, parse_name
 from ...files import read_text
 from ...messages import UserError, list_some, summarise_failures
 
@@ -195,7 +195,7 @@ class PhotoFinder:
 
         def closeness(path: str) -> tuple[int, bool, bool, bool]:
             *folders, own = casefold(path).split("/")
-            in_split = bool(split) and split_of_file(f"{path.rpartition('/')[0]}.") == split
+            in_split = bool(split) and any(parse_name(each)[0] == split for each in folders)
             shared = len(set(folders).intersection(folder.split("/")))
             return shared, in_split, own == name, not PHOTO_WORDS.isdisjoint(folders)
 
@@ -222,8 +222,8 @@ class PhotoFinder:
         missing = []
         for each in sorted(matches, key=lambda each: not matches[each][1]):
             found, by_path = matches[each]
-            folder = casefold(each.name.replace("\\", "/").rpartition("/")[0])
-            if not found or (owners.setdefault(found[0], folder) != folder and not by_path):
+            name = casefold(each.name.replace("\\", "/"))
+            if not found or (owners.setdefault(found[0], name) != name and not by_path):
                 missing.append(each.name)
         raise_if_missing(missing, self.listing.root, source)
         return [matches[each][0][0] for each in listed]

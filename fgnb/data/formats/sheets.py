@@ -61,10 +61,7 @@ def _cut(cell: str, separator: str | None) -> list[str]:
     if cell.startswith(("[", '{"choices"')):
         with suppress(ValueError, SyntaxError, TypeError):
             found = ast.literal_eval(cell)
-            labels = list(found["choices"] if isinstance(found, dict) else found)
-            if not all(isinstance(label, str | int) for label in labels):
-                raise UserError(f"This cell is no label: {cell[:80]}. Export it as COCO JSON.")
-            return list(map(str, labels))
+            return list(map(str, found["choices"] if isinstance(found, dict) else found))
     return [cell] if separator in (None, "none") else cell.split(separator)
 
 
@@ -87,6 +84,8 @@ def _reject_joined(source: Path | str, labels: pd.Series, are_tags: bool) -> Non
 def _one_label_each(source: Path | str, rows: pd.DataFrame, separator: str | None) -> pd.DataFrame:
     broken = rows["label"].str.contains("\n")
     _reject_rows(source, rows.index[broken], "the label has several lines. Give each label a row")
+    nested = rows["label"].str.startswith("[{")
+    _reject_rows(source, rows.index[nested][:1], "the label is JSON. Export it as COCO instead")
     labels = {
         cell: list(filter(None, map(_normalise_label, _cut(cell, separator)))) or [""]
         for cell in rows["label"].unique()

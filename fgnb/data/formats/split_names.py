@@ -17,6 +17,7 @@ SPLITS = {
     **dict.fromkeys(["test", "testing"], "test"),
 }
 PHOTO_WORDS = {"image", "images", "img", "imgs", "photos", "pictures", "jpegimages"}
+_LABEL_WORDS = {"label", "labels", "ann", "annotation", "annotations", "xml"}
 _FILLERS = PHOTO_WORDS | {"set", "data", "dataset", "split", "list", "files", "ids"}
 
 
@@ -44,5 +45,7 @@ def split_folders(names: Iterable[str]) -> dict[str, str]:
 
 def split_of_file(path: str) -> str:
     """The split that a label file's name speaks of, or else its nearest folder's, or ""."""
-    names = path.rpartition(".")[0].split("/")
-    return next(filter(None, (parse_name(name)[0] for name in reversed(names))), "")
+    *folders, name = path.rpartition(".")[0].split("/")
+    parsed = map(parse_name, reversed(folders))
+    by_folder = (split for split, others in parsed if split and _LABEL_WORDS.issuperset(others))
+    return parse_name(name)[0] or next(by_folder, "")
