@@ -214,6 +214,7 @@ BOX = [("007", [1, 2, 9, 9])]
         (TWO, {"a/1.json": ['{"shapes": []}']}, "understand: a/1.json"),
         (TWO, {"a/1.txt": ["Car 0 0 1.5 20 30"]}, "understand: a/1.txt"),
         (["d1/1.png", "d2/2.png"], {"labels.csv": ["id,kind", "7,c"]}, "understand: labels.csv"),
+        (TWO, {"license_plates.json": ['["1.png", "2.png"]']}, "understand: license_plates"),
         (TWO, {"labels.xls": [""]}, "understand: labels.xls"),
         (TWO, {"a/1.txt": [*yolo(BOX)]}, "a/1.txt, but no data.yaml"),
         (TWO, {"a/1.txt": ["7 .5 .5 .1 .1"], "classes.txt": ["c"]}, "1.txt: it has the class 7"),

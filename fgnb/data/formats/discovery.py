@@ -32,7 +32,7 @@ from ...files import read_text
 from ...messages import UserError, list_some
 
 _NO_LABELS = re.compile(
-    r"readme|licen[cs]e|credits|attribution|submission|md5|sha\d|checksum", re.I
+    r"readme.*|.*submission|licen[cs]es?|credits|attributions?|(md5|sha\d+|check)(sums?)?", re.I
 )
 _TEXT = (".json", ".jsonl", ".ndjson", ".xml", ".txt", ".csv", ".tsv", ".yaml", ".yml")
 _BINARY = (".xls", ".ods", ".numbers", ".parquet", ".mat", ".tfrecord", ".pkl")
@@ -108,7 +108,7 @@ def read_folder(root: Path, options: Options) -> Records:
         path
         for path in listing.unread
         if path.startswith(runs)
-        or (_NO_LABELS.search(stem(path)) and not listing.has_stem(stem(path)))
+        or (_NO_LABELS.fullmatch(stem(path)) and not listing.has_stem(stem(path)))
     }
     readings: list[tuple[Records | None, Callable[[Records], Records]]] = [
         (read_coco(listing), name_coco),
@@ -117,7 +117,7 @@ def read_folder(root: Path, options: Options) -> Records:
         (read_sheets(listing, options), replace),
     ]
     if found := [(records, name) for records, name in readings if records is not None]:
-        (records, name), *others = found
+        (records, name), *others = sorted(found, key=lambda pair: "objects" not in pair[0].table)
         for other, _ in others:
             records = _merged(records, other)
         records = name(with_splits(with_class_folders(records, listing), listing))
