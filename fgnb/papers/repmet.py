@@ -110,7 +110,7 @@ def recluster(
 
 
 class ClassifierRecipe(MixtureRecipe, PooledRecipe):
-    pass
+    """The classifier's settings: a detector pools its regions in its own way."""
 
 
 PAPER = ClassifierRecipe(

@@ -13,7 +13,7 @@ from pathlib import Path
 from PIL import Image
 
 from .layouts import CUB_FOLDER
-from ..formats.folders import read_lines
+from ..formats.label_files import read_lines
 from ..records import Records
 
 CUB40_CLASSES = {4, *range(9, 17), 19, 20, 21, 23, 26, *range(28, 32), 33, 34, *range(44, 64)}
