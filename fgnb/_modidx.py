@@ -1181,8 +1181,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                 'fgnb/ideas/alignment.py'),
                                       'fgnb.ideas.alignment.likeness': ('ideas/alignment.html#likeness', 'fgnb/ideas/alignment.py'),
                                       'fgnb.ideas.alignment.match_scores': ('ideas/alignment.html#match_scores', 'fgnb/ideas/alignment.py'),
-                                      'fgnb.ideas.alignment.nearness_scores': ( 'ideas/alignment.html#nearness_scores',
-                                                                                'fgnb/ideas/alignment.py'),
                                       'fgnb.ideas.alignment.reorder': ('ideas/alignment.html#reorder', 'fgnb/ideas/alignment.py')},
             'fgnb.ideas.anchors': { 'fgnb.ideas.anchors.Level': ('ideas/anchors.html#level', 'fgnb/ideas/anchors.py'),
                                     'fgnb.ideas.anchors.make_anchors': ('ideas/anchors.html#make_anchors', 'fgnb/ideas/anchors.py'),

@@ -19,7 +19,7 @@ from fgnb.papers.catalogue import METHODS
 # Methods that draw random numbers in a step get settings that make them nearly deterministic.
 DETERMINISTIC = {
     "ws-dan": {"crop": "none", "drop": "none"},
-    "rarl": {"sigma": 1e-4, "policy_weight": 0},
+    "rarl": {"policy": "gaussian", "sigma": 1e-4, "policy_weight": 0},
 }
 
 

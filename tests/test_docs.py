@@ -10,7 +10,7 @@ from conftest import ROOT
 
 from fgnb.ablation.report import claim_table
 from fgnb.book.pages import refresh
-from fgnb.book.results import targets
+from fgnb.book.results import LINES, targets, verdict
 from fgnb.data.sources import FOLDERS
 from fgnb.engine.recipe import Runtime, format_value
 from fgnb.engine.runs import Run
@@ -20,7 +20,7 @@ from fgnb.report.markup import blocks
 GUIDE = ROOT / "nbs" / "guide"
 QUOTED = {
     "region1_on_object",
-    "random_anchor_on_object",
+    "other_photo_on_object",
     "slot1_holds_head",
     "top1_one_pass",
     "localisation_error",
@@ -96,9 +96,22 @@ def test_only_a_papers_own_setup_fills_a_benchmarks_row():
 
 @pytest.mark.parametrize("paper", [name for name in METHODS if name != "baseline"])
 def test_the_recorded_run_has_todays_recipe(paper):
-    quick, folders = METHODS[paper].recipes["quick"], [*(ROOT / "results").glob(f"*-quick/{paper}")]
-    recipes = [Run.open(folder).record.recipe | {"novel": "none"} for folder in folders]
-    assert {type(quick)().changed(recipe) for recipe in recipes} == {quick}
+    folder = LINES[paper][0] if paper in LINES else "cub40-base-quick"
+    recipe = Run.open(ROOT / "results" / folder / paper).record.recipe | {"novel": "none"}
+    assert METHODS[paper].default_settings().changed(recipe) == METHODS[paper].recipes["quick"]
+
+
+def test_a_verdict_needs_the_papers_recipe_its_data_and_its_figure():
+    def judged(score, baseline_high, recipe="paper", benchmark="Flowers-102"):
+        run, baseline = (Run.open(ROOT / "results" / "flowers-quick" / "repmet") for _ in range(2))
+        run.record.recipe = METHODS["repmet"].recipes[recipe].model_dump()
+        run.record.data.benchmark = benchmark
+        run.metrics["top1"], baseline.metrics["top1_high"] = score, baseline_high
+        return verdict(run, baseline, METHODS["repmet"].published[0])  # 89.0, less 1.5
+
+    assert judged(87.6, 90) == "replicated"
+    assert judged(87.4, 90) == judged(95, 96, benchmark=None) == "not"
+    assert judged(87.4, 87) == judged(95, 96, "quick") == "partly"
 
 
 def test_the_recorded_best_has_todays_recipe_and_the_gains_that_are_quoted():

@@ -99,7 +99,7 @@ def test_mistakes_write_nothing(base, trained, birds, voc, tmp_path):
         (trained, one, False, "no representatives"),
         (base, one, True, "only 'wren' would be left"),
         (base, birds, False, "no example of a class that is new"),
-        (base, one / "wren", False, "a class's folder"),
+        (base, one / "wren", False, "a folder for each class"),
         (base, broken, False, "bad.jpg"),
         (base, twins, False, "wren is a copy"),
         (base, voc, False, "a folder for each class"),

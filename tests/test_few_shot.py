@@ -90,6 +90,16 @@ def test_cached_episodes_equal_running_an_enrolled_detector(toy_detector, unseen
     assert time_cache(model.predictor, unseen, shots=5, count=1)["largest_difference"] < 1e-3
 
 
+def test_with_all_queries_every_scored_photo_is_searched_but_the_support_set():
+    settings = {"episodes": 2, "shots": 3, "queries": "all"}
+    pool = plan_benchmark("repmet-detector", "toy", "unused", "quick", settings).pools["unseen"]
+    for episode in pool.episodes:
+        support = {photo for places in episode.support for photo, _ in places}
+        assert set(episode.queries) == set(range(200)) - support and 3 <= len(support) <= 6
+    shown = pool.photos.table["labels"].iloc[episode.queries]
+    assert shown.map(set(episode.classes).isdisjoint).any()
+
+
 def test_fine_tuning_sees_only_the_support_objects_and_background():
     features, examples = (
         torch.arange(8.0).view(2, 4, 1),
@@ -133,6 +143,7 @@ def test_too_few_classes_or_photos_are_told_in_numbers(capsys):
         ("repmet", {"shots": "1,0"}, "shots='0'"),
         ("repmet", {"shots": 20}, "need 30 scored photos"),
         ("repmet", {"novel": "none"}, "need novel classes"),
+        ("repmet", {"queries": "all"}, "is for detectors"),
         ("repmet-detector", {"head": "linear"}, "the mixture head"),
     ],
 )

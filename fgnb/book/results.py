@@ -154,6 +154,8 @@ def runs(results: Path, name: str, times: str = "timed") -> str:
 
 # %% ../../nbs/book/results.ipynb #020b3439
 _SMALLER = "at half the paper's resolution, for 6 epochs"
+# Where the baseline of a replication was not the best on validation photos, the one that was.
+_BASELINES = {"rarl": "rarl-baseline-10-epochs", "repmet": "repmet-baseline-discriminant"}
 LINES = {  # for each paper, the folder of its record, and its main departure from the paper
     "rarl": ("voc2007-quick", "A frozen ConvNeXt-tiny for VGG16; our own policy and loss"),
     "repmet": ("flowers-quick", "A frozen ConvNeXt-tiny for a fine-tuned Inception-v3"),
@@ -175,7 +177,8 @@ def verdict(run: Run, baseline: Run, figure: Published) -> str:
 def headline(results: Path) -> str:
     rows = []
     for paper, (folder, departure) in LINES.items():
-        run, baseline = (Run.open(results / folder / name) for name in (paper, f"{paper}-baseline"))
+        names = paper, _BASELINES.get(paper, f"{paper}-baseline")
+        run, baseline = (Run.open(results / folder / name) for name in names)
         figure = next(each for each in METHODS[paper].published if not each.changes)
         key, benchmark = figure.measure, run.record.data.benchmark
         data = benchmark or f"{run.record.data.name}, a subset"

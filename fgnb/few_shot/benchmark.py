@@ -226,9 +226,11 @@ def metric_table(result: Mapping[str, Any], key: str) -> pd.DataFrame:
 def report_blocks(result: Mapping[str, Any]) -> Iterator[str | pd.DataFrame]:
     """The paragraphs and tables that present a result."""
     run, protocol, classes = result["run"], result["protocol"], result["classes"]
+    queries = f"{protocol['queries']} queries a class"
+    queries = "every scored photo a query" if protocol["queries"] == "all" else queries
     yield (
-        f"{protocol['episodes']} episodes, {protocol['ways']}-way, {protocol['queries']} queries a "
-        f"class, seed {protocol['episode_seed']}, among {len(classes['unseen'])} unseen or "
+        f"{protocol['episodes']} episodes, {protocol['ways']}-way, {queries}, "
+        f"seed {protocol['episode_seed']}, among {len(classes['unseen'])} unseen or "
         f"{len(classes['seen'])} seen classes of {run['data']['name']} "
         f"({run['data']['scored_on']}). "
         f"Trained by recipe {run['recipe_name']} ({setup(run['recipe'])}), seed "

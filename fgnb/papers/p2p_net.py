@@ -52,7 +52,6 @@ class P2PRecipe(AnchorRecipe):
     curriculum: bool = True
     parts: Literal["regularise", "concatenate", "none"] = "regularise"
     alignment: bool = True
-    matching: Literal["graph", "nearest"] = "graph"
     regulariser: Literal["cross-entropy", "kl"] = "cross-entropy"
     regulariser_weight: float = Field(0.1, ge=0)
     hidden_width: int = Field(512, ge=1)
@@ -147,9 +146,7 @@ class P2PNet(PartMethod):
         self.heads["navigator"] = Navigator(
             self.backbone.channels, recipe.view_side, recipe.anchor_scale, recipe.anchor_levels
         )
-        self.aligner = (
-            Aligner(count, width, recipe.matching == "graph") if recipe.alignment else None
-        )
+        self.aligner = Aligner(count, width) if recipe.alignment else None
         if recipe.parts == "regularise":
             self.heads["to_whole"] = nn.ModuleList(_parts_to_whole(count, width) for _ in stages)
         else:
