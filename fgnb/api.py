@@ -97,6 +97,8 @@ def _split_to_score(records: Records, split: str | None) -> Records:
         if not split and "test" in records.unlabelled:
             say("The test split has no labels, so val is scored.")
         return chosen
+    if split == "train" and records.is_all_train:
+        return records.assign(split=split)
     if records and not split and records.unlabelled == ("test",):
         say("The test split has no labels, so the other photos are scored.")
         return records

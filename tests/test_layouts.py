@@ -203,7 +203,7 @@ BOX = [("007", [1, 2, 9, 9])]
         (TWO, {"x.csv": ["path,label,split", "1.png,a,test"]}, "in no split.*a/2.png"),
         (TWO, {"x.csv": ["id,label", "1,c"], "y.csv": ["id,label", "1,d"]}, "several sheets"),
         (TWO, {"x.csv": ["file,age,kind", "1.png,3,c"]}, "x.csv .* not clear which column"),
-        (TWO, {"x.csv": ["file,photographer", "1.png,c"]}, "add .ignore=x.csv"),
+        (TWO, {"x.csv": ["file,habitat", "1.png,c"]}, "add .ignore=x.csv"),
         (TWO, {"x.csv": ["file,label,set", "1.png,c,train", "2.png,d,other"]}, "split must be"),
         (TWO, {"x.csv": ["file,c,d", "1.png,1,0", "2.png,,"]}, "row 3: give 0 or 1"),
         (TWO, {"x.csv": ["file,tags", "1.png,c d", "2.png,c e"]}, "several labels joined"),
@@ -216,6 +216,14 @@ BOX = [("007", [1, 2, 9, 9])]
         (["d1/1.png", "d2/2.png"], {"labels.csv": ["id,kind", "7,c"]}, "understand: labels.csv"),
         (TWO, {"license_plates.json": ['["1.png", "2.png"]']}, "understand: license_plates"),
         (TWO, {"labels.xls": [""]}, "understand: labels.xls"),
+        (TWO, {"birds.xls": ["\5\0\0001.png\5\0\0002.png"]}, "understand: birds.xls"),
+        (TWO, {"x.lst": ["0\t1\t1.png", "1\t0\t2.png"]}, "understand: x.lst"),
+        (TWO, {"robins.txt": ["1.png", "3.png"]}, "understand: robins.txt"),
+        (TWO, {"x.csv": ["file,label,fold1,fold2", "1,c,train,test", "2,d,test,train"]}, "fold2"),
+        (TWO, {"x.csv": ["file,label,train,test", "1.png,c,1,1"]}, "row 2: the split must"),
+        (TWO, {"x.csv": ["file,label,is_valid", "1.png,c,1", "2.png,c,?"]}, "row 3: the split"),
+        (TWO, {"x.csv": ["file,label,x0,y0,x1,y1,angle", "1.png,c,1,1,9,9,0.5"]}, "is turned"),
+        (["valid/1.png", "invalid/2.png"], {}, "A class may not have a split's name"),
         (TWO, {"a/1.txt": [*yolo(BOX)]}, "a/1.txt, but no data.yaml"),
         (TWO, {"a/1.txt": ["7 .5 .5 .1 .1"], "classes.txt": ["c"]}, "1.txt: it has the class 7"),
         (TWO, {"a/1.txt": ["0 20 20 9 9"], "classes.txt": ["c"]}, "1.txt: .* not in fractions"),
@@ -244,7 +252,9 @@ def test_files_that_hold_no_labels_change_nothing():
     save("a/1.json", ['{"title": "1.png", "views": 3}'])
     save("a/2.txt", ["A bird on a branch"])
     save("a/2.xml", ["<camera/>"])
-    save("notes.txt", ["Each image has a class"])
+    save("notes.txt", ["1.png is blurred, and 2.png too"])
+    save("a/urls.txt", ["https://example.org/1.png", "https://example.org/2.png"])
+    save("metadata.csv", ["file,photographer,lat,lon", "1.png,c,1.5,2", "2.png,d,1.7,2"])
     for name in ("run", "photos"):
         save(f"results/run/{name}.json", ['["a/1.png", "a/2.png"]'])
     save("history.csv", ["epoch,loss", "1,0.5", "2,0.4"])
@@ -282,6 +292,60 @@ def test_a_competitions_folder():
         ["train_images/2.png", "d"],
     ]
     assert records.unlabelled == ("test",)
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "second", "splits"),
+    [
+        ("is_training_image", "1", "0", ["train", "test"]),
+        ("test", "False", "True", ["train", "test"]),
+        ("train,valid,test", "1,0,0", "0,1,0", ["train", "val"]),
+        ("data_split", "Train", "dev", ["train", "val"]),
+        ("valid", "0", "1", []),
+        ("invalid", "0", "1", []),
+        ("split", "train", "train", []),
+    ],
+)
+def test_a_sheets_columns_of_splits(header, first, second, splits):
+    for path in TWO:
+        save(path)
+    save("x.csv", [f"file,label,{header}", f"1.png,c,{first}", f"2.png,d,{second}"])
+    assert list(open_data("data").table.get("split", [])) == splits
+
+
+def test_a_train_among_the_columns_for_classes_is_the_vehicle():
+    for path in TWO:
+        save(path)
+    save("x.csv", ["file,bus,train,is_valid", "1.png,0,1,1", "2.png,1,0,0"])
+    table = open_data("data").table
+    assert table[["label", "split"]].values.tolist() == [["train", "val"], ["bus", "train"]]
+
+
+def test_numbered_photos_need_no_known_heading():
+    for path in ["train/1.png", "train/2.png", "train/3.png"]:
+        save(path)
+    save("train.csv", ["id_code,diagnosis", "1,0", "2,4", "3,0"])
+    records = open_data("data")
+    assert list(records.table["label"]) == ["0", "4", "0"]
+    assert "split" not in records.table and records.is_all_train
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["/data/upload/1/0a1b2c3d-a%20b.png", "/data/local-files/?d=a%20b.png", "s3://x/a b.png?v=2"],
+)
+def test_a_photo_is_found_by_its_url(url):
+    save("photos/a b.png")
+    save("x.csv", ["image,choice", f"{url},c"])
+    assert list(open_data("data").table["path"]) == ["photos/a b.png"]
+
+
+def test_a_data_yaml_may_give_one_folder_for_val_and_test():
+    for split in ("train", "test"):
+        save(f"{split}/1.png")
+        save(f"{split}/1.txt", yolo(BOX))
+    save("data.yaml", yaml("{}", {"train": "train", "val": "test", "test": "test"}))
+    assert list(open_data("data").table["split"]) == ["val", "train"]
 
 
 def test_class_folders_for_one_split_and_a_sheet_for_another():
@@ -336,6 +400,14 @@ def test_a_turned_box_is_enclosed():
     corners = np.array([-10 - 5j, 10 - 5j, 10 + 5j, -10 + 5j]) * np.exp(1j * np.pi / 6) + 20 + 15j
     expected = [min(corners.real), min(corners.imag), max(corners.real), max(corners.imag)]
     assert open_data("data").table["objects"][0][0].box == pytest.approx(expected, abs=0.01)
+
+
+def test_a_box_of_rolabelimg_is_enclosed():
+    save("1.png")
+    box = f"<cx>20</cx><cy>15</cy><w>20</w><h>10</h><angle>{np.pi / 2}</angle>"
+    found = f"<object><name>a</name><robndbox>{box}</robndbox></object>"
+    save("1.xml", [f"<annotation>{found}</annotation>"])
+    assert open_data("data").table["objects"][0][0].box == [15, 5, 25, 25]
 
 
 def test_boxes_in_per_cent_are_refused():

@@ -11,8 +11,10 @@ from PIL import Image, ImageCms, ImageOps
 
 import fgnb
 from fgnb import UserError
+from fgnb.data.copies import drop_unreadable
 from fgnb.data.finding import find_photos
-from fgnb.data.photos import Trimmed, read_photo
+from fgnb.data.photos import Named, Trimmed, read_photo
+from fgnb.data.sources import open_data
 from fgnb.data.toy import toy
 
 
@@ -98,8 +100,7 @@ def test_arrays_and_float_files_give_the_same_pixels(grey):
 
 @pytest.mark.parametrize(
     ("dtype", "scale"),
-    [("uint16", 1), ("uint16", 4), ("uint16", 16), ("uint16", 64), ("uint16", 256)]
-    + [("int32", 1), ("int32", 16), ("int32", 256), ("float32", 1), ("float32", 1 / 255)],
+    [("uint16", 256), ("int32", 1), ("int32", 256), ("float32", 1), ("float32", 1 / 255)],
 )
 def test_deep_files_in_any_usual_range(grey, dtype, scale):
     Image.fromarray((np.asarray(grey, float) * scale).astype(dtype)).save("a.tif")
@@ -117,16 +118,36 @@ def test_values_that_are_no_brightness_are_refused(values):
         read_photo("a.tif")
 
 
+@pytest.mark.parametrize(
+    ("scales", "refused"),
+    [([256, 200, 8], 0), ([16, 16, 4], 3), ([1, 1, 1], 3), ([64, 60, 8], 3), ([256, 16, 8], 2)],
+)
+def test_16_bit_photos_keep_one_scale_and_a_dim_set_is_refused(grey, scales, refused):
+    for number, scale in enumerate(scales):
+        (file := Path("data", str(number), "a.tif")).parent.mkdir(parents=True)
+        Image.fromarray(levels := (np.asarray(grey, np.uint16) - number) % 256 * scale).save(file)
+        assert np.array_equal(np.asarray(read_photo(file).image)[..., 0], levels >> 8)
+    _, failures = drop_unreadable(open_data("data"))
+    assert len(failures) == refused and all("white is 65535" in each for each in failures)
+
+
+def test_a_12_bit_photo_is_refused_when_it_comes_alone(grey):
+    levels = np.asarray(grey, np.uint16) * 16
+    for photo in (levels, Image.fromarray(levels)):
+        with pytest.raises(UserError, match="16 bits and is nearly black"):
+            read_photo(photo)
+
+
 def test_12_bit_colour_is_refused_since_pillow_drops_its_low_bytes():
     def read(level):
         chunks = [b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0)]
         chunks += [b"IDAT" + zlib.compress(struct.pack(">B3H", 0, level, 0, 0)), b"IEND"]
         body = b"".join((len(x) - 4).to_bytes(4) + x + zlib.crc32(x).to_bytes(4) for x in chunks)
         Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + body)
-        return read_photo("a.png").image.getpixel((0, 0))
+        return read_photo(Named("a.png", Path("a.png"))).image.getpixel((0, 0))
 
     assert read(65535) == (255, 0, 0)
-    with pytest.raises(UserError, match="12 bits or fewer"):
+    with pytest.raises(UserError, match="16 bits and is nearly black"):
         read(4095)
 
 

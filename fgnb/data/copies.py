@@ -27,7 +27,14 @@ import numpy as np
 import pandas as pd
 
 from . import near_copies
-from .photos import map_catching_errors, photo_size, read_photo
+from fgnb.data.photos import (
+    PEAK_OF_12_BITS,
+    PEAK_OF_14_BITS,
+    TOO_FEW_BITS,
+    map_catching_errors,
+    photo_size,
+    read_photo,
+)
 from .records import Records
 from ..files import digest
 from ..messages import UserError, list_some, summarise_failures
@@ -42,6 +49,7 @@ def fingerprint(records: Records, label_columns: list[str]) -> str:
 # %% ../../nbs/data/copies.ipynb #d4059225
 IDENTITY_COLUMNS = ["digest", "pixels", "embedding", "aspect_ratio"]
 _features_cache: dict[str, tuple[str, str, float]] = {}  # by the digest of the file
+_peaks: dict[str, int] = {}  # likewise: the brightest level of each 16-bit photo, from 0 to 255
 
 
 def identify(file: Path) -> tuple[str, str, str, float]:
@@ -53,15 +61,31 @@ def identify(file: Path) -> tuple[str, str, str, float]:
         raise
     if file_digest not in _features_cache:
         image, size = read_photo(file, near_copies.SIDE)
+        if "peak" in image.info:
+            _peaks[file_digest] = image.info["peak"]
         embedding = near_copies.embed(near_copies.to_thumbnail(image))
         pixels = digest(repr(size).encode() + image.tobytes())
         _features_cache[file_digest] = pixels, embedding.hex(), round(max(size) / min(size), 3)
     return file_digest, *_features_cache[file_digest]
 
 
+def _with_too_few_bits(digests: list[str]) -> set[str]:
+    """The 16-bit photos among those, if they are too dim for their white to be 65535."""
+    peaks = {each: _peaks[each] for each in digests if each in _peaks}
+    if 2 * len(peaks) > len(set(digests)) and max(peaks.values()) < PEAK_OF_14_BITS:
+        return set(peaks)
+    dim = {each for each, peak in peaks.items() if peak < PEAK_OF_12_BITS}
+    return dim if 2 * len(dim) > len(peaks) else set()
+
+
 def drop_unreadable(records: Records) -> tuple[Records, list[str]]:
     """The readable photos' records, with `IDENTITY_COLUMNS`, and why the others are not."""
     outcomes = map_catching_errors(identify, records.files)
+    dim = _with_too_few_bits([each[0] for each in outcomes if not isinstance(each, UserError)])
+    for row, (path, each) in enumerate(zip(records.table["path"], outcomes, strict=True)):
+        if not isinstance(each, UserError) and each[0] in dim:
+            file = records.root / path
+            outcomes[row] = UserError(f"Cannot read the photo {file}: {TOO_FEW_BITS}.")
     is_readable = [not isinstance(each, UserError) for each in outcomes]
     table = records.table.loc[is_readable]
     found = pd.DataFrame([*compress(outcomes, is_readable)], table.index, IDENTITY_COLUMNS)

@@ -4,6 +4,9 @@
 
 # %% auto #0
 __all__ = [
+    "PEAK_OF_12_BITS",
+    "PEAK_OF_14_BITS",
+    "TOO_FEW_BITS",
     "Source",
     "Photo",
     "Trimmed",
@@ -39,6 +42,11 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from ..messages import UserError, progress, summarise_failures
 
+PEAK_OF_12_BITS, PEAK_OF_14_BITS = 16, 64  # of 256: what such data stays below, read as 16 bits
+TOO_FEW_BITS = (
+    "it is stored with 16 bits and is nearly black, as a camera's 8 to 14 bits would be. "
+    "Save it with 8 bits, or scaled so that white is 65535"
+)
 _PIXEL_LIMIT = 500_000_000
 _DECODED_LIMIT = 210_000_000  # of pixels in memory, at four bytes each
 if Image.MAX_IMAGE_PIXELS:
@@ -86,8 +94,8 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 def _to_8_bits(levels: np.ndarray) -> np.ndarray:
     low, high = float(levels.min()), float(levels.max())
     if levels.dtype.kind != "f" and low >= 0 and high < 2**16:
-        bits = next(bits for bits in (8, 10, 12, 14, 16) if high < 2**bits)
-        return (levels >> bits - 8).astype(np.uint8)
+        holds_bytes = levels.itemsize > 2 and high < 256
+        return (levels if holds_bytes else levels >> 8).astype(np.uint8)
     white = 1 if high < 16 else 255
     if not -0.25 * white <= low <= high <= 1.25 * white:  # resampling overshoots
         raise ValueError(
@@ -95,6 +103,11 @@ def _to_8_bits(levels: np.ndarray) -> np.ndarray:
             "Save it with 8 or 16 bits"
         )
     return np.rint(levels * (255 / white)).clip(0, 255).astype(np.uint8)
+
+
+def _refuse_dim(peak: int) -> None:
+    if peak < PEAK_OF_12_BITS:
+        raise ValueError(TOO_FEW_BITS)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
@@ -116,6 +129,7 @@ def _from_array(array: np.ndarray) -> Image.Image:
         raise ValueError(f"its shape is {array.shape}, not (height, width, 1, 3 or 4 channels)")
     if array.dtype == np.uint16:
         array = _to_8_bits(array)
+        _refuse_dim(int(array.max()))
     elif array.dtype.kind in "fb" and array.min() >= 0 and array.max() <= 1:
         array = np.rint(array * 255).astype(np.uint8)
     elif array.dtype != np.uint8:
@@ -141,14 +155,14 @@ def _decode(image: Image.Image, at_least: int | None = None) -> Photo:
             f"it has {width * height // 10**6} megapixels, and only a JPEG may have more than "
             f"{_DECODED_LIMIT // 10**6}. Save it smaller, or as a JPEG"
         )
-    is_deep = image.mode[:3] == "RGB" and ";16" in str(getattr(image, "tile", ""))
+    is_deep = image.mode[0] == "I" or ";16" in str(getattr(image, "tile", ""))
     image.load()  # rotates a TIFF, whose size is given upright from the start
-    if is_deep and np.asarray(image)[..., :3].max() < 16:  # Pillow has kept only the high bytes
-        raise ValueError("its 16-bit colours use 12 bits or fewer. Save it with 8 bits")
     orientation = image.getexif().get(ExifTags.Base.Orientation)
     image = _to_rgb(image)
     if orientation in _EXIF_TRANSPOSES:
         image = image.transpose(_EXIF_TRANSPOSES[orientation])
+    if is_deep:
+        image.info["peak"] = int(np.asarray(image).max())
     return Photo(image, (height, width) if orientation in (5, 6, 7, 8) else (width, height))
 
 
@@ -179,10 +193,14 @@ def read_photo(source: Source, at_least: int | None = None) -> Photo:
             return _decode(_from_array(content))
         if isinstance(content, Image.Image):
             with _load_lock:
-                return _decode(content)
-        # Given a name, Pillow maps a raw TIFF into memory, and scrambles it if it is rotated.
-        with open(content, "rb") as file, Image.open(file) as image:
-            return _decode(image, at_least)
+                photo = _decode(content)
+        else:
+            # Given a name, Pillow maps a raw TIFF into memory, and scrambles it if it is rotated.
+            with open(content, "rb") as file, Image.open(file) as image:
+                photo = _decode(image, at_least)
+        if not isinstance(source, Path | str):  # a data set's files are judged together
+            _refuse_dim(photo.image.info.get("peak", 255))
+        return photo
     except Exception as error:  # each format's decoder has its own exception types
         raise UserError(f"Cannot read the photo {name}: {_reason(error, name)}.") from None
 

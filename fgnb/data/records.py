@@ -67,6 +67,7 @@ class Records:
     held_out: tuple[str, ...] = ()  # classes whose photos have been taken out
     banner: int = 0  # pixel rows to crop from the bottom of every photo
     source: str = ""  # what was read and how it is split, to tell the user. A run does not keep it
+    is_all_train: bool = False  # the data calls all its photos `train`, which is no split
     declared_sizes: Mapping[str, Size] | None = None  # by path, until `with_pixel_boxes` has run
 
     def __len__(self) -> int:

@@ -6,6 +6,7 @@
 __all__ = ["CORNERS", "CORNER_COLUMNS", "ONE_HOT", "read_columns"]
 
 # %% ../../../nbs/data/formats/columns.ipynb #a6bf63c7
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -17,7 +18,7 @@ from ..finding import is_photo
 from .cells import Rows, column_indices, column_key, read_table, select_columns
 from .folders import folder_table
 from .label_files import Listing
-from .split_names import SPLITS, split_of_file
+from .split_names import SPLITS, parse_name, split_of_file
 from ...messages import UserError, list_some
 
 CORNERS = [("x0", "y0", "x1", "y1"), ("xmin", "ymin", "xmax", "ymax"), ("x1", "y1", "x2", "y2")]
@@ -26,12 +27,12 @@ _PATHS = "path filepath filepaths imagepath filename file image img photo imagen
 _IDS = "imageid imgid id name".split()  # which a table of classes has too
 _LABELS = "labels class classes classname category tag tags target choice species breed".split()
 _LABEL_IDS = "classid labelid categoryid".split()
-_SPLIT_HEADINGS = "set subset dataset partition phase usage".split()
-_SPLIT_FLAGS = {  # the split where the cell is true, and where it is false
-    **dict.fromkeys(["isvalid", "isval", "isvalidation"], ("val", "train")),
-    **dict.fromkeys(["istrain", "istraining", "istrainingimg"], ("train", "test")),
-    "istest": ("test", "train"),
-}
+_SPLIT_HEADINGS = re.compile(".*split.*|(sub|data)?set|partition|phase|usage|fold|mode|stage|group")
+_METADATA = re.compile(  # about the file or its making, and not about what it shows
+    "(original|image|file|source)?(author|photographer|credit|licen[cs]e|copyright|source|url|link"
+    "|date|time|datetime|timestamp|lat|latitude|lon|lng|longitude|camera|size|bytes|format|md5"
+    "|sha256|hash|caption|note|comment|id|width|height)s?"
+)
 ONE_HOT = "a column for each class"
 type Options = Mapping[str, str]  # what the user has added to DATA, such as label=species
 
@@ -60,6 +61,16 @@ def _start_by_photos(rows: list[list[str]], options: Options, listing: Listing) 
     return None
 
 
+def _start_by_numbers(rows: list[list[str]], listing: Listing) -> int | None:
+    body = [row for row in rows[1:] if any(row)]
+    if not body or {len(row) for row in body} != {2}:
+        return None
+    columns = [set(cells) for cells in zip(*body, strict=True)]
+    labels, ids = sorted(columns, key=len)
+    is_long = 2 * len(ids) >= min(len(listing.photos), 100)
+    return 0 if is_long and 1 < len(labels) < len(ids) and all(map(listing.has_stem, ids)) else None
+
+
 def _header_and_body(rows: Rows, listing: Listing) -> tuple[list[str], Rows]:
     """A table with no header gets the headings 1, 2 and so on."""
     first = rows[min(rows)]
@@ -80,13 +91,16 @@ def _named_columns(file: Path, header: list[str], options: Options) -> dict[str,
         (roles[role],) = found.values()
     rest = [None if index in roles.values() else cell for index, cell in enumerate(header)]
     roles = column_indices(file, rest, ["path", "label", "split", *CORNER_COLUMNS]) | roles
-    for role, usual in [("label", _LABELS), ("label", _LABEL_IDS), ("split", [*_SPLIT_FLAGS])]:
+    for role, usual in [("label", _LABELS), ("label", _LABEL_IDS)]:
         if role not in roles and len(found := column_indices(file, rest, usual)) == 1:
             (roles[role],) = found.values()
     if "path" not in roles and (found := column_indices(file, rest, _PATHS)):
         roles["path"] = found[min(found, key=_PATHS.index)]
     if len(size := column_indices(file, rest, ["width", "height"])) == 2:
         roles |= size
+    if "x1" in roles or "xmin" in roles:
+        for index in column_indices(file, rest, ["angle", "rotation"]).values():
+            roles["angle"] = index
     return roles
 
 
@@ -107,10 +121,15 @@ def _roles(
         index
         for index, cells in others.items()
         if (len(cells) > 1 and cells <= SPLITS.keys())
-        or (column_key(header[index]) in _SPLIT_HEADINGS and cells & SPLITS.keys())
+        or (_SPLIT_HEADINGS.fullmatch(column_key(header[index])) and cells & SPLITS.keys())
     ]
-    if len(splits) == 1:
-        roles.setdefault("split", *splits)
+    if "split" not in roles and len(splits) > 1:
+        raise UserError(
+            f"{file} has several columns of splits: {list_some([header[i] for i in splits])}. "
+            "Name one by adding ?split=COLUMN to the data's path."
+        )
+    if splits:
+        roles.setdefault("split", splits[0])
     return roles, {i: x for i, x in others.items() if header[i] and i not in roles.values()}
 
 
@@ -142,14 +161,11 @@ def _one_hot(file: Path, rows: pd.DataFrame, flags: pd.DataFrame) -> pd.DataFram
     return rows.assign(label=labels, heading=ONE_HOT).explode("label")
 
 
-def _split_names(cells: pd.Series, heading: str) -> pd.Series:
-    if splits := _SPLIT_FLAGS.get(column_key(heading)):
-        return cells.map(_flag).map({True: splits[0], False: splits[1]}).fillna(cells)
-    return cells
-
-
-def _describe(header: list[str], roles: Mapping[str, int], unused: Iterable[int]) -> str:
+def _describe(
+    header: list[str], roles: Mapping[str, int], flags: Iterable[int], unused: Iterable[int]
+) -> str:
     named = [f"{x} in '{header[roles[x]]}'" for x in ("path", "label", "split") if x in roles]
+    named += [f"split in '{header[index]}'" for index in flags if "split" not in roles]
     rest = list_some([f"'{header[index]}'" for index in unused])
     return ", ".join(named) + f"; not using {rest}" * bool(rest)
 
@@ -163,6 +179,36 @@ def _is_about_classes(body: Rows, classes: set[str]) -> bool:
     return classes in columns and not any(map(is_photo, set().union(*columns)))
 
 
+# %% ../../../nbs/data/formats/columns.ipynb #76e92d98
+def _split_flags(
+    header: list[str], roles: Mapping[str, int], others: Mapping[int, set[str]]
+) -> dict[int, str]:
+    """The columns that mark a split's photos as true, each with that split."""
+    flags = {}
+    for index in [roles["split"]] if "split" in roles else filter(others.get, others):
+        split, words = parse_name(re.sub("^is|^in[_ ]", "", header[index], flags=re.I))
+        if split and not words:
+            flags[index] = split
+    if "split" in roles:
+        return flags
+    if questions := {i: x for i, x in flags.items() if header[i].lower().startswith("is")}:
+        return questions
+    flags = {i: x for i, x in flags.items() if None not in map(_flag, others[i])}
+    unclear = re.compile("valid(image|photo)?" + "|train" * ("label" not in roles))
+    return {} if all(unclear.fullmatch(column_key(header[i])) for i in flags) else flags
+
+
+def _flagged_split(row: list[str | None], flags: Mapping[int, str]) -> str:
+    """A row's split, or other text if its cells are no flags or contradict each other."""
+    cells = {split: (row[index] or "").strip() for index, split in flags.items()}
+    if unclear := [cell for cell in cells.values() if cell and _flag(cell) is None]:
+        return unclear[0]
+    if marked := [split for split, cell in cells.items() if _flag(cell)]:
+        return " and ".join(marked)
+    rest = [split for split in ("train", "test") if split not in cells and any(cells.values())]
+    return rest[0] if rest else ""
+
+
 # %% ../../../nbs/data/formats/columns.ipynb #3f540ad3
 def read_columns(
     listing: Listing, path: str, options: Options, is_given: bool
@@ -173,7 +219,11 @@ def read_columns(
     A sheet of only photos and splits has no `label`. `heading` is that of the labels' column.
     """
     file, by_headings = listing.root / path, partial(_start_by_headings, options=options)
-    searches = [by_headings, partial(_start_by_photos, options=options, listing=listing)]
+    searches = [
+        by_headings,
+        partial(_start_by_photos, options=options, listing=listing),
+        partial(_start_by_numbers, listing=listing),
+    ]
     if not (table := read_table(file, searches)):
         return None
     header, body = _header_and_body(table, listing)
@@ -187,26 +237,31 @@ def read_columns(
     if not body:
         raise UserError(f"{file} has no rows under its header.")
     roles, others = _roles(file, header, body, options, listing)
+    flags = _split_flags(header, roles, others)
+    others = {index: cells for index, cells in others.items() if index not in flags}
     fitting = [i for i, cells in others.items() if len(folders) < 2 or cells <= folders]
     if "label" not in roles and len(fitting) == 1:
         del others[roles.setdefault("label", *fitting)]
     rows = select_columns(file, body, roles)
-    if "split" in roles:
-        rows["split"] = _split_names(rows["split"], header[roles["split"]])
+    if flags:
+        rows["split"] = [_flagged_split(body[number], flags) for number in rows.index]
     classes = [] if "label" in roles else _class_columns(body, others)
     if is_test and not (classes or any(rows.get("label", []))):
         return pd.DataFrame(), ""
     if "label" in roles:
-        return rows.assign(heading=keys[roles["label"]]), _describe(header, roles, others)
+        return rows.assign(heading=keys[roles["label"]]), _describe(header, roles, flags, others)
     if classes:
-        flags = select_columns(file, body, {header[index]: index for index in classes})
+        cells = select_columns(file, body, {header[index]: index for index in classes})
         unused = [index for index in others if index not in classes]
-        return _one_hot(file, rows, flags), f"{ONE_HOT}, {_describe(header, roles, unused)}"
-    if others or "split" not in roles:
+        return _one_hot(file, rows, cells), f"{ONE_HOT}, {_describe(header, roles, flags, unused)}"
+    is_metadata = len(folders) > 1 and all(_METADATA.fullmatch(keys[index]) for index in others)
+    if is_metadata and roles.keys() <= {"path", "width", "height"} and not flags:
+        return pd.DataFrame(), ""
+    if (others and not is_metadata) or "split" not in rows:
         raise UserError(
             f"{file} lists photos, but it is not clear which column has their labels: "
             f"{list_some(header, 20)}. Name it by adding ?label=COLUMN to the data's path"
             + ("." if is_given else f", or add ?ignore={path} if none has.")
             + " A column for each class must hold only 0 or 1." * (len(others) > 1)
         )
-    return rows, _describe(header, roles, others)
+    return rows, _describe(header, roles, flags, others)

@@ -16,14 +16,10 @@ from ..finding import is_photo
 from . import cells
 from .coco import name_coco, read_coco
 from .columns import Options
-from fgnb.data.formats.folders import (
-    read_folders,
-    with_class_folders,
-    with_folder_splits,
-    with_splits,
-)
+from .folders import read_folders, with_class_folders
 from .label_files import Listing, parsing, stem
 from .sheets import read_sheets
+from .split_lists import with_folder_splits, with_splits
 from .split_names import split_of_file
 from .voc import name_voc, read_voc
 from .yolo import read_yolo
@@ -35,14 +31,27 @@ _NO_LABELS = re.compile(
     r"readme.*|.*submission|licen[cs]es?|credits|attributions?|(md5|sha\d+|check)(sums?)?", re.I
 )
 _TEXT = (".json", ".jsonl", ".ndjson", ".xml", ".txt", ".csv", ".tsv", ".yaml", ".yml")
-_BINARY = (".xls", ".ods", ".numbers", ".parquet", ".mat", ".tfrecord", ".pkl")
+_RARE_TEXT = (".lst", ".list", ".tab", ".manifest")
+_BINARY = (".xls", ".ods", ".numbers", ".parquet", ".feather", ".mat", ".tfrecord", ".pkl")
+_PROSE = re.compile(r"(.*/)?(notes?|todo|log|changelog|sources?)\.txt", re.I)
 _ANNOTATION = re.compile(r'"(shapes|labels?|objects|bbox|annotations?)"\s*:|(\s-?[\d.]+\b){4}')
 
 
 # %% ../../../nbs/data/formats/discovery.ipynb #2caad15c
+def _is_inventory(listing: Listing, path: str, text: str) -> bool:
+    """Whether a file names all photos in and below its folder, and says nothing else."""
+    lines = list(filter(None, map(str.strip, text.splitlines())))
+    if not (path.endswith(".txt") and lines and all(map(listing.has_stem, lines))):
+        return False
+    folder = path[: path.rfind("/") + 1]
+    return len(lines) == sum(photo.startswith(folder) for photo in listing.photos)
+
+
 def _looks_like_labels(listing: Listing, path: str) -> bool:
     if path.lower().endswith(_BINARY):
-        return bool(re.search("label|anno|class|train|val|test|meta", stem(path), re.I))
+        is_named = bool(re.search("label|anno|class|train|val|test|meta", stem(path), re.I))
+        if is_named or not path.lower().endswith(".xls"):  # which holds its text uncompressed
+            return is_named
     with parsing(listing.root / path) as file:
         text = read_text(file, errors="replace")[:1_000_000]
     if listing.has_stem(stem(path)):
@@ -51,14 +60,20 @@ def _looks_like_labels(listing: Listing, path: str) -> bool:
         folders = {photo.rpartition("/")[0].rpartition("/")[2] for photo in listing.photos}
         if not any(name in text for name in folders - {""}):  # or else it describes the classes
             return True
-    pieces = re.split(r"""[\n\t,;"'<>|]""", text)
+    if _is_inventory(listing, path, text):
+        return False
+    pieces = re.split(r"""[\0-\x1f,;"'<>|]""", text)
     names = (name for piece in pieces for name in (piece.strip(), *piece.split()))
     likely = (x for x in names if is_photo(x) or re.search(r"[a-zA-Z]\w*\d|\d\w*[a-zA-Z]", x[:100]))
     return len(set(filter(listing.has_stem, likely))) > 1  # a word or a number may be chance
 
 
 def _refuse_unread(listing: Listing) -> None:
-    files = [path for path in listing.unread_with(*_TEXT, *_BINARY) if "ImageSets/" not in path]
+    files = [
+        path
+        for path in listing.unread_with(*_TEXT, *_RARE_TEXT, *_BINARY)
+        if "ImageSets/" not in path
+    ]
     sidecars = [path for path in files if listing.has_stem(stem(path))]
     files = sorted(set(files) - set(sidecars[100:]))  # which are all of a kind
     if unread := [path for path in files if _looks_like_labels(listing, path)]:
@@ -108,7 +123,10 @@ def read_folder(root: Path, options: Options) -> Records:
         path
         for path in listing.unread
         if path.startswith(runs)
-        or (_NO_LABELS.fullmatch(stem(path)) and not listing.has_stem(stem(path)))
+        or (
+            (_NO_LABELS.fullmatch(stem(path)) or _PROSE.fullmatch(path))
+            and not listing.has_stem(stem(path))
+        )
     }
     readings: list[tuple[Records | None, Callable[[Records], Records]]] = [
         (read_coco(listing), name_coco),

@@ -19,6 +19,7 @@ __all__ = [
 # %% ../../../nbs/data/formats/label_files.ipynb #08ea0dab
 import os
 import posixpath
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -26,6 +27,7 @@ from fnmatch import fnmatch
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Annotated, NamedTuple
+from urllib.parse import unquote
 
 from pydantic import AfterValidator, StringConstraints, ValidationError
 
@@ -148,6 +150,12 @@ class Listed(NamedTuple):
     split: str = ""
 
 
+def _before_upload(url: str) -> str:
+    """A name without a URL's escapes and query, or else without Label Studio's prefix."""
+    plain = unquote(re.sub(r"^.*\?d=|(?<=\w)\?\w+=.*", "", url))
+    return plain if plain != url else re.sub(r"(^|/)[0-9a-f]{8}-", r"\1", url)
+
+
 class PhotoFinder:
     """Finds the photos that label files list. Without `search`, by their paths only."""
 
@@ -185,7 +193,8 @@ class PhotoFinder:
         return {casefold(path.rpartition("/")[0]) for path in self.listing.photos} - {""}
 
     def _by_name(self, name: str, near: str, split: str) -> list[str]:
-        folder, _, name = casefold(posixpath.normpath(posixpath.join(near, name))).rpartition("/")
+        path = posixpath.normpath(posixpath.join(near, name)) if "/" in name else f"{near}/{name}"
+        folder, _, name = casefold(path).rpartition("/")
         key, index = stem(name) if is_photo(name) else name, self.listing.by_stem
         found = index.get(f"{folder.rpartition('/')[2]}/{key}") or index.get(key, [])
         if folder in self._photo_folders:
@@ -208,7 +217,10 @@ class PhotoFinder:
         if (is_photo(name) or not self.search) and (found := self._by_path(name, listed.near)):
             return found, True
         found = self._by_name(name, listed.near, listed.split) if self.search else []
-        return found or self._by_path(name, listed.near), False  # a photo may lack its suffix
+        found = found or self._by_path(name, listed.near)  # a photo may lack its suffix
+        if not found and self.search and (plain := _before_upload(name)) != name:
+            found, _ = self.matches(listed._replace(name=plain))
+        return found, False
 
     def find(self, listed: Sequence[Listed], source: Path | str) -> list[str]:
         """The path of each photo. One error names those that are missing or ambiguous."""

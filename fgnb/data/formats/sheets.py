@@ -117,6 +117,10 @@ def _boxes(source: Path | str, rows: pd.DataFrame) -> pd.Series:
     complete, blank = (numbers.abs() < 1e9).all(axis=1), (cells == "").all(axis=1)
     _reject_rows(source, rows.index[~complete & ~blank], "a box needs four numbers")
     _reject_rows(source, rows.index[complete & (rows["label"] == "")], "a box needs a label")
+    if "angle" in rows:
+        is_turned = complete & rows["angle"].str.contains("[1-9]")
+        problem = "the box is turned, by degrees or radians. Give the upright box around it"
+        _reject_rows(source, rows.index[is_turned][:3], problem)
     if complete.any() and numbers.max(axis=None) <= 1:
         raise UserError(f"The boxes in {source} look like fractions of the photo. Give pixels.")
     return pd.Series(numbers.astype(float).values.tolist(), rows.index).where(complete, None)

@@ -6,6 +6,7 @@
 __all__ = ["read_annotations", "read_voc", "name_voc"]
 
 # %% ../../../nbs/data/formats/voc.ipynb #a1be470d
+import math
 import re
 from dataclasses import replace
 from functools import cache
@@ -16,7 +17,6 @@ from xml.etree import ElementTree
 from pydantic import BaseModel, FiniteFloat
 
 from ..boxes import Size, enclosing_box
-from .folders import is_later_voc, split_lists
 from fgnb.data.formats.label_files import (
     ClassName,
     Listed,
@@ -26,6 +26,7 @@ from fgnb.data.formats.label_files import (
     read_lines,
     stem,
 )
+from .split_lists import is_later_voc, split_lists
 from .split_names import split_of_file
 from ..records import Object, Records, records_of_objects
 
@@ -48,6 +49,20 @@ class _Boxed(_Tag):
     rotation: FiniteFloat = 0  # one of CVAT's attributes
 
 
+class _Turned(_Tag):
+    """The box of roLabelImg, whose angle is in radians."""
+
+    cx: FiniteFloat
+    cy: FiniteFloat
+    w: FiniteFloat
+    h: FiniteFloat
+    angle: FiniteFloat
+
+    def box(self) -> list[float]:
+        x, y = self.cx - self.w / 2, self.cy - self.h / 2
+        return enclosing_box([x, y, x + self.w, y + self.h], math.degrees(self.angle))
+
+
 class _Annotation(NamedTuple):
     objects: list[Object]
     size: Size
@@ -56,6 +71,9 @@ class _Annotation(NamedTuple):
 
 def _object(element: ElementTree.Element) -> Object:
     box = element.find("bndbox")
+    if box is None and (turned := element.find("robndbox")) is not None:
+        found_turned = _Turned.model_validate({tag.tag: tag.text for tag in [*element, *turned]})
+        return Object(found_turned.name, found_turned.box(), found_turned.difficult)
     tags = element if box is None else [*element, *box]
     texts = {tag.tag: text for tag in tags if (text := (tag.text or "").strip())}
     if box is None and "xmin" not in texts:

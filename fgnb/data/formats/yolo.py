@@ -15,7 +15,6 @@ import yaml
 from pydantic import BaseModel
 
 from ..boxes import FRACTIONS
-from .folders import listed_photos, split_lists
 from fgnb.data.formats.label_files import (
     ClassName,
     Listed,
@@ -26,6 +25,7 @@ from fgnb.data.formats.label_files import (
     read_lines,
     stem,
 )
+from .split_lists import listed_photos, split_lists
 from .split_names import SPLITS, split_of_file
 from ..records import Object, Records, records_of_objects
 from ...files import read_text
@@ -82,7 +82,8 @@ def _config(listing: Listing, file: str, example: str) -> tuple[str, _Config]:
             first, *others = configs.items()
             if any(config != first[1] for _, config in others):
                 names = list_some(list(configs))
-                raise UserError(f"In {listing.root}, these differ: {names}. Give the path of one.")
+                advice = "Give the path of one" if files != lists else "Use one list of classes"
+                raise UserError(f"In {listing.root}, these differ: {names}. {advice}.")
             listing.unread -= {*files, *lists}
             return first
     raise UserError(
@@ -109,16 +110,18 @@ def _photos_at(listing: Listing, place: str, split: str) -> list[str]:
 
 
 def _splits(listing: Listing, config: _Config) -> dict[str, str]:
-    """The split of each photo that has one. A `val` that repeats `train` is no split."""
+    """The split of each photo that has one. One that merely repeats another is no split."""
     splits: dict[str, str] = {}
+    earlier: list[set[str]] = []
     for split in ("train", "val", "test"):
         places = config.splits.get(split, [])
         places = [places] if isinstance(places, str) else places
         photos = {path for place in places for path in _photos_at(listing, place, split)}
-        if (twice := photos & splits.keys()) and photos != splits.keys():
+        if (twice := photos & splits.keys()) and photos not in earlier:
             names = list_some(sorted(twice))
             raise UserError(f"In {listing.root}, these photos are in several splits: {names}.")
         splits |= dict.fromkeys(photos - twice, split)
+        earlier.append(photos)
     return splits
 
 
