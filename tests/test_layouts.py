@@ -11,6 +11,7 @@ from conftest import make_tree
 from PIL import Image, ImageOps
 
 from fgnb import UserError
+from fgnb.api import _split_to_score
 from fgnb.data.records import with_boxes, with_pixel_boxes
 from fgnb.data.sources import open_data
 from fgnb.data.splits import prepare_splits
@@ -327,7 +328,7 @@ def test_numbered_photos_need_no_known_heading():
     save("train.csv", ["id_code,diagnosis", "1,0", "2,4", "3,0"])
     records = open_data("data")
     assert list(records.table["label"]) == ["0", "4", "0"]
-    assert "split" not in records.table and records.is_all_train
+    assert "split" not in records.table and len(_split_to_score(records, "train")) == 3
 
 
 @pytest.mark.parametrize(

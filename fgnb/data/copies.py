@@ -61,8 +61,8 @@ def identify(file: Path) -> tuple[str, str, str, float]:
         raise
     if file_digest not in _features_cache:
         image, size = read_photo(file, near_copies.SIDE)
-        if "peak" in image.info:
-            _peaks[file_digest] = image.info["peak"]
+        if "deep_peak" in image.info:
+            _peaks[file_digest] = image.info["deep_peak"]
         embedding = near_copies.embed(near_copies.to_thumbnail(image))
         pixels = digest(repr(size).encode() + image.tobytes())
         _features_cache[file_digest] = pixels, embedding.hex(), round(max(size) / min(size), 3)

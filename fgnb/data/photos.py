@@ -26,6 +26,7 @@ __all__ = [
 # %% ../../nbs/data/photos.ipynb #13e13956
 import base64
 import os
+import re
 import threading
 import warnings
 from collections import deque
@@ -155,14 +156,14 @@ def _decode(image: Image.Image, at_least: int | None = None) -> Photo:
             f"it has {width * height // 10**6} megapixels, and only a JPEG may have more than "
             f"{_DECODED_LIMIT // 10**6}. Save it smaller, or as a JPEG"
         )
-    is_deep = image.mode[0] == "I" or ";16" in str(getattr(image, "tile", ""))
+    is_deep = image.mode[0] == "I" or re.search(";16[BLN]", str(getattr(image, "tile", "")))
     image.load()  # rotates a TIFF, whose size is given upright from the start
     orientation = image.getexif().get(ExifTags.Base.Orientation)
     image = _to_rgb(image)
     if orientation in _EXIF_TRANSPOSES:
         image = image.transpose(_EXIF_TRANSPOSES[orientation])
     if is_deep:
-        image.info["peak"] = int(np.asarray(image).max())
+        image.info["deep_peak"] = int(np.asarray(image).max())
     return Photo(image, (height, width) if orientation in (5, 6, 7, 8) else (width, height))
 
 
@@ -199,7 +200,7 @@ def read_photo(source: Source, at_least: int | None = None) -> Photo:
             with open(content, "rb") as file, Image.open(file) as image:
                 photo = _decode(image, at_least)
         if not isinstance(source, Path | str):  # a data set's files are judged together
-            _refuse_dim(photo.image.info.get("peak", 255))
+            _refuse_dim(photo.image.info.get("deep_peak", 255))
         return photo
     except Exception as error:  # each format's decoder has its own exception types
         raise UserError(f"Cannot read the photo {name}: {_reason(error, name)}.") from None
