@@ -83,7 +83,7 @@ def test_replicate_through_papermill(tmp_path):
         json.loads((tmp_path / "runs" / name / "run.json").read_text())
         for name in ("nts-net", "nts-net-baseline")
     )
-    assert not plain["recipe"].pop("discriminant")
+    assert not plain["recipe"].pop("discriminant") and plain["recipe"].pop("pooling") == "mean"
     assert plain["recipe"].items() < ours["recipe"].items() and plain["recipe"]["epochs"] == 2
     page = (tmp_path / "runs" / "nts-net" / "report.html").read_text()
     figures = [ours["metrics"]["top1"], plain["metrics"]["top1"], 87.5, 84.5]
