@@ -74,7 +74,7 @@ def map_against_glimpses(points: pd.DataFrame) -> Picture:
         axis.plot(own["Glimpses"], own["map"], marker="o", label=f"{locations} locations")
         axis.fill_between(own["Glimpses"], own["map_low"], own["map_high"], alpha=0.15)
     axis.set(xlabel="Glimpses", ylabel="mAP on VOC 2007, %", xticks=points["Glimpses"].unique())
-    axis.legend(frameon=False, loc="lower right")
+    axis.legend(frameon=False, loc="upper left")
     sns.despine(figure)
     return figure
 
